@@ -1,0 +1,142 @@
+package accumulator
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+)
+
+var start = time.Unix(1000, 0)
+
+func cut[T any](a *Accumulator[T], now time.Time) []T {
+	b, _ := a.Cut(now)
+	return b.Items
+}
+
+func TestCutsByCountThenByTimeFromTheFirstItem(t *testing.T) {
+	a := New(Config[int]{Count: 3, Wait: time.Second})
+	a.Add(start, 1, 2)
+	assert.Empty(t, cut(a, start))
+	a.Add(start.Add(400*time.Millisecond), 3, 4)
+	a.Add(start.Add(900*time.Millisecond), 5)
+	assert.Equal(t, []int{1, 2, 3}, cut(a, start.Add(900*time.Millisecond)))
+
+	deadline, ok := a.Deadline()
+	require.True(t, ok)
+	assert.Equal(t, start.Add(1400*time.Millisecond), deadline)
+	assert.Empty(t, cut(a, deadline.Add(-1)))
+	assert.Equal(t, []int{4, 5}, cut(a, deadline))
+}
+
+func TestAnOversizedItemGoesAlone(t *testing.T) {
+	a := New(Config[int]{Count: 10, Wait: time.Hour, Bytes: 10, Size: func(n int) int { return n }})
+	a.Add(start, 4, 4, 50, 5, 5, 1)
+	for _, want := range [][]int{{4, 4}, {50}, {5, 5}, nil} {
+		assert.Equal(t, want, cut(a, start))
+	}
+}
+
+func TestWholeLanesAreNotMixedUntilAnOlderItemIsDue(t *testing.T) {
+	a := New(Config[int]{Count: 2, Wait: time.Second, WholeLanes: true, Lane: func(n int) uint64 { return uint64(n / 10) }})
+	a.Add(start, 10, 20, 30, 21, 31)
+	assert.Equal(t, []int{20, 21}, cut(a, start))
+	assert.Equal(t, []int{10, 30}, cut(a, start.Add(time.Second)))
+}
+
+type item struct {
+	id, size int
+	lane     uint64
+}
+
+func TestBatchesKeepLimitsAndLanes(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		cfg := Config[item]{
+			Count: rapid.IntRange(1, 6).Draw(t, "count"), Wait: time.Second,
+			Bytes: rapid.IntRange(0, 20).Draw(t, "bytes"), Size: func(i item) int { return i.size },
+			Lane: func(i item) uint64 { return i.lane }, WholeLanes: rapid.Bool().Draw(t, "whole"),
+		}
+		var (
+			a       = New(cfg)
+			waiting []item
+			out     []Batch[item]
+			ids     int
+		)
+		free := func(i item) bool {
+			return i.lane == 0 || !slices.ContainsFunc(out, func(b Batch[item]) bool {
+				return slices.ContainsFunc(b.Items, func(o item) bool { return o.lane == i.lane })
+			})
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"add": func(t *rapid.T) {
+				for _, lane := range rapid.SliceOfN(rapid.Uint64Range(0, 4), 1, 8).Draw(t, "lanes") {
+					ids++
+					waiting = append(waiting, item{ids, rapid.IntRange(0, 12).Draw(t, "size"), lane})
+					a.Add(start, waiting[len(waiting)-1])
+				}
+			},
+			"delete": func(t *rapid.T) {
+				lane := rapid.Uint64Range(0, 4).Draw(t, "lane")
+				del := func(i item) bool { return i.lane == lane }
+				a.DeleteFunc(del)
+				waiting = slices.DeleteFunc(waiting, del)
+			},
+			"release": func(*rapid.T) {
+				if len(out) > 0 {
+					a.Release(out[0])
+					out = out[1:]
+				}
+			},
+			"flush": func(t *rapid.T) {
+				b, ok := a.Flush()
+				oldest := slices.IndexFunc(waiting, free)
+				require.Equal(t, oldest >= 0, ok)
+				if !ok {
+					return
+				}
+				require.Equal(t, waiting[oldest], b.Items[0], "the oldest eligible item goes first")
+				require.LessOrEqual(t, len(b.Items), cfg.Count)
+				bytes := 0
+				for _, got := range b.Items {
+					require.True(t, free(got), "a lane is in two batches")
+					next := slices.IndexFunc(waiting, func(i item) bool { return i.lane == got.lane })
+					require.Equal(t, waiting[next], got, "a lane is out of order")
+					waiting = slices.Delete(waiting, next, next+1)
+					bytes += got.size
+				}
+				require.True(t, cfg.Bytes == 0 || bytes <= cfg.Bytes || len(b.Items) == 1)
+				out = append(out, b)
+			},
+			"": func(t *rapid.T) { require.Equal(t, len(waiting), a.Len()) },
+		})
+	})
+}
+
+func TestABatchAllocatesOnlyItsItems(t *testing.T) {
+	a, items := New(Config[int]{Count: 200}), make([]int, 200)
+	assert.Equal(t, 1.0, testing.AllocsPerRun(100, func() {
+		a.Add(start, items...)
+		a.Cut(start)
+	}))
+}
+
+func BenchmarkAccumulator(b *testing.B) {
+	items := make([]int, 200)
+	for i := range items {
+		items[i] = i + 1
+	}
+	for name, lane := range map[string]func(int) uint64{"plain": nil, "lanes": func(n int) uint64 { return uint64(n) }} {
+		b.Run(name, func(b *testing.B) {
+			a := New(Config[int]{Count: len(items), Lane: lane})
+			b.ReportAllocs()
+			for range b.N {
+				a.Add(start, items...)
+				batch, _ := a.Cut(start)
+				a.Release(batch)
+			}
+		})
+	}
+}

@@ -1,0 +1,81 @@
+package accumulator
+
+func (a *Accumulator[T]) free(lane uint64) bool {
+	if lane == 0 {
+		return true
+	}
+	_, busy := a.busy[lane]
+	return !busy
+}
+
+// pick chooses the entries of the next batch and reports whether it is full.
+// If oldest is set, the batch includes the oldest entry whose lane is free.
+func (a *Accumulator[T]) pick(oldest bool) (full bool) {
+	if a.cfg.WholeLanes {
+		if lane, first := a.fullLane(); lane != 0 && (first || !oldest) {
+			return a.scan(lane)
+		}
+	}
+	return a.scan(0)
+}
+
+// scan picks the oldest entries whose lane is free, from one lane or, given 0,
+// from all. It passes over whole lanes only, which keeps each lane in order.
+func (a *Accumulator[T]) scan(only uint64) (full bool) {
+	picked, bytes, waiting := a.picked[:0], 0, a.waiting()
+	for i := 0; i < len(waiting) && !full; i++ {
+		e := &waiting[i]
+		if only != 0 && e.lane != only || !a.free(e.lane) {
+			continue
+		}
+		if a.cfg.Bytes > 0 {
+			bytes += a.cfg.Size(e.item)
+			full = bytes >= a.cfg.Bytes
+			if bytes > a.cfg.Bytes && len(picked) > 0 {
+				break
+			}
+		}
+		picked = append(picked, i)
+		full = full || len(picked) == a.cfg.Count
+	}
+	a.picked = picked
+	return full
+}
+
+// fullLane returns the free lane that is the first to hold a full batch, or 0,
+// and whether it also holds the oldest entry that could go.
+func (a *Accumulator[T]) fullLane() (lane uint64, first bool) {
+	type load struct{ count, bytes int }
+	var (
+		loads   = map[uint64]load{}
+		oldest  uint64
+		waiting = a.waiting()
+	)
+	for len(waiting) > 0 {
+		lane = waiting[0].lane
+		n := 1
+		for n < len(waiting) && waiting[n].lane == lane {
+			n++
+		}
+		run := waiting[:n]
+		waiting = waiting[n:]
+		if !a.free(lane) {
+			continue
+		}
+		if len(loads) == 0 {
+			oldest = lane
+		}
+		l := loads[lane]
+		l.count += n
+		if a.cfg.Bytes > 0 {
+			for _, e := range run {
+				l.bytes += a.cfg.Size(e.item)
+			}
+		}
+		loads[lane] = l
+		if lane != 0 && (l.count >= a.cfg.Count || a.cfg.Bytes > 0 && l.bytes >= a.cfg.Bytes) {
+			return lane, lane == oldest
+		}
+	}
+	return 0, false
+}
