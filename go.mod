@@ -8,6 +8,7 @@ require (
 	github.com/pierrec/lz4/v4 v4.1.15
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
+	golang.org/x/sync v0.16.0
 	pgregory.net/rapid v1.3.0
 )
 

@@ -1,0 +1,76 @@
+package group
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/protocol/joingroup"
+	"github.com/segmentio/kafka-go/protocol/syncgroup"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+var balancers = []kafka.GroupBalancer{kafka.RangeGroupBalancer{}, kafka.RoundRobinGroupBalancer{}}
+
+// assign does the leader's job.
+func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncgroup.RequestAssignment, error) {
+	chosen := slices.IndexFunc(balancers, func(b kafka.GroupBalancer) bool { return b.ProtocolName() == joined.ProtocolName })
+	if chosen < 0 {
+		return nil, fmt.Errorf("the coordinator chose the protocol %q, which this member did not offer", joined.ProtocolName)
+	}
+	var (
+		members []kafka.GroupMember
+		topics  = slices.Clone(m.cfg.Topics)
+		ours    = map[string]bool{}
+	)
+	for _, member := range joined.Members {
+		s, err := decodeSubscription(member.Metadata)
+		if err != nil {
+			m.log.Warn("a member's subscription is unreadable; it gets no partitions", "member", member.MemberID, "error", err)
+			s = subscription{}
+		}
+		members = append(members, kafka.GroupMember{ID: sortKey(member), Topics: s.topics})
+		topics, ours[member.MemberID] = append(topics, s.topics...), s.ours
+	}
+	slices.Sort(topics)
+	layout, err := m.client.Describe(ctx, slices.Compact(topics))
+	if err != nil {
+		return nil, err
+	}
+	var (
+		all []kafka.Partition
+		own []record.Partition
+	)
+	for name, topic := range layout {
+		for id := range topic.Leaders {
+			all = append(all, kafka.Partition{Topic: name, ID: id})
+			if slices.Contains(m.cfg.Topics, name) {
+				own = append(own, record.Partition{Topic: name, ID: int32(id)})
+			}
+		}
+	}
+	committed, err := m.fetchOffsets(ctx, own)
+	if err != nil {
+		return nil, err
+	}
+	notes := m.history.notes(m.cfg.Topics, layout, committed)
+
+	shares := balancers[chosen].AssignGroups(members, all)
+	assignments := make([]syncgroup.RequestAssignment, len(joined.Members))
+	for i, member := range joined.Members {
+		var theirs map[string]note
+		if ours[member.MemberID] {
+			theirs = notes
+		}
+		assignments[i] = syncgroup.RequestAssignment{MemberID: member.MemberID, Assignment: encodeAssignment(shares[sortKey(member)], theirs)}
+	}
+	return assignments, nil
+}
+
+// sortKey orders static members by their instance, which outlasts a member id.
+func sortKey(member joingroup.ResponseMember) string {
+	return cmp.Or(member.GroupInstanceID, member.MemberID)
+}

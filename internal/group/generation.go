@@ -1,0 +1,129 @@
+package group
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/protocol/heartbeat"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/fetch"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// topicPeriod is how often a member looks for new topics and partitions.
+const topicPeriod = 2 * time.Second
+
+var errClosed = errors.New("the generation is closed")
+
+// A generation implements source.Generation. It carries its own identity, so a
+// request that it makes late is fenced by the broker.
+type generation struct {
+	m          *Member
+	memberID   string
+	assignment source.Assignment
+	fetcher    *fetch.Fetcher
+
+	live    context.Context // ends, with the cause, when the generation is lost or closed
+	lose    context.CancelCauseFunc
+	revoked context.Context
+	revoke  context.CancelFunc
+	running sync.WaitGroup
+}
+
+// begin starts the heartbeat, settles the start positions and starts to fetch.
+func (m *Member) begin(ctx context.Context, partitions []record.Partition, notes map[string]note) (*generation, error) {
+	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: m.last}}
+	g.live, g.lose = context.WithCancelCause(context.Background())
+	g.revoked, g.revoke = context.WithCancel(context.Background())
+	g.running.Add(2)
+	go g.heartbeat()
+	go g.watchTopics(notes)
+
+	if err := g.start(ctx, partitions, notes); err != nil {
+		g.Close()
+		return nil, err
+	}
+	g.fetcher = fetch.Start(g.live, m.cfg.Fetch, m.client, m.log, g.assignment.Positions)
+	m.setFetcher(g.fetcher)
+	return g, nil
+}
+
+func (g *generation) Assignment() source.Assignment { return g.assignment }
+func (g *generation) Blocks() <-chan *record.Block  { return g.fetcher.Blocks() }
+func (g *generation) Revoked() <-chan struct{}      { return g.revoked.Done() }
+func (g *generation) Lost() <-chan struct{}         { return g.live.Done() }
+func (g *generation) StopFetching()                 { g.fetcher.Stop() }
+
+func (g *generation) Close() {
+	g.lose(errClosed)
+	g.running.Wait()
+	if g.fetcher != nil {
+		g.fetcher.Wait()
+		g.m.setFetcher(nil)
+	}
+	if cause := context.Cause(g.live); !errors.Is(cause, errClosed) {
+		g.m.log.Warn("lost membership of the group; uncommitted messages will be delivered again", "generation", g.assignment.Generation, "error", cause)
+	}
+}
+
+// react applies what an answer of the coordinator says about the membership.
+func (g *generation) react(err error) {
+	switch {
+	case errors.Is(err, kafka.RebalanceInProgress):
+		g.revoke()
+	case errors.Is(err, kafka.IllegalGeneration), errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID):
+		g.lose(err)
+	}
+}
+
+// heartbeat goes on through a rebalance, so that the member can drain. The
+// session is counted from when the last answered heartbeat was sent, so it ends
+// here no later than at the broker.
+func (g *generation) heartbeat() {
+	defer g.running.Done()
+	var (
+		cfg      = g.m.cfg
+		interval = min(time.Second, cfg.SessionTimeout/6)
+		request  = &heartbeat.Request{GroupID: cfg.Group, GenerationID: g.assignment.Generation, MemberID: g.memberID, GroupInstanceID: cfg.InstanceID}
+		expiry   = time.AfterFunc(cfg.SessionTimeout, func() {
+			g.lose(fmt.Errorf("no heartbeat was answered within the SessionTimeout of %v", cfg.SessionTimeout))
+		})
+		backoff cluster.Backoff
+	)
+	defer expiry.Stop()
+	for pause := interval; cluster.Sleep(g.live, pause); {
+		sent := time.Now()
+		_, err := ask(g.live, g.m, cluster.Call{Request: request, MaxVersion: heartbeatVersion}, ack.code)
+		g.react(err)
+		switch {
+		case err == nil || errors.Is(err, kafka.RebalanceInProgress):
+			expiry.Reset(cfg.SessionTimeout - time.Since(sent))
+			pause, backoff = interval, cluster.Backoff{}
+		case g.live.Err() == nil:
+			g.m.log.Retrying("heartbeat failed", err)
+			pause = min(interval, backoff.Next())
+		}
+	}
+}
+
+// watchTopics starts a rebalance when a topic's partitions are no longer the
+// ones that were assigned.
+func (g *generation) watchTopics(notes map[string]note) {
+	defer g.running.Done()
+	for cluster.Sleep(g.live, topicPeriod) {
+		layout, _ := g.m.lookAtTopics(g.live, topicPeriod/2) // the heartbeat reports a cluster that is out of reach
+		for name, topic := range layout {
+			if count := int32(len(topic.Leaders)); count != notes[name].partitions && (topic.Err == nil || topic.Missing()) {
+				g.m.log.Info("a topic's partitions have changed; rebalancing", "topic", name, "partitions", count)
+				g.revoke()
+				return
+			}
+		}
+	}
+}

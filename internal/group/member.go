@@ -1,0 +1,204 @@
+// Package group is membership of a consumer group under Kafka's classic
+// protocol: join, sync, heartbeat, offsets and leave.
+package group
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/protocol/joingroup"
+	"github.com/segmentio/kafka-go/protocol/leavegroup"
+	"github.com/segmentio/kafka-go/protocol/syncgroup"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/fetch"
+	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// The last versions before the flexible encoding. They have static membership.
+const (
+	joinVersion      = 5
+	syncVersion      = 3
+	heartbeatVersion = 3
+	leaveVersion     = 3
+)
+
+const leaveAttempts = 3
+
+// Config describes one member.
+type Config struct {
+	Group            string
+	InstanceID       string // empty for a dynamic member
+	Topics           []string
+	SessionTimeout   time.Duration
+	RebalanceTimeout time.Duration
+	ReadMetadata     bool // fill in Assignment.LogEnds
+	Fetch            fetch.Config
+}
+
+// A Member implements source.Member. Join and Leave belong to one goroutine.
+type Member struct {
+	cfg         Config
+	client      *cluster.Client
+	history     *History
+	log         *logs.Logger
+	coordinator atomic.Int32 // AnyBroker when it must be looked up
+	noMetadata  atomic.Bool  // the broker has refused commit metadata
+
+	id   string // kept across errors, or the group would wait for a ghost
+	last int32  // the generation of the last assignment
+
+	mu      sync.Mutex
+	status  source.Status
+	fetcher *fetch.Fetcher
+}
+
+// NewMember returns a member that has not joined. The members of one consumer
+// share a client and a history.
+func NewMember(cfg Config, client *cluster.Client, history *History, log *logs.Logger) *Member {
+	m := &Member{cfg: cfg, client: client, history: history, log: log}
+	m.coordinator.Store(cluster.AnyBroker)
+	return m
+}
+
+// Status implements source.Member.
+func (m *Member) Status() source.Status {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	status := m.status
+	if m.fetcher != nil {
+		m.fetcher.Report(&status)
+	}
+	return status
+}
+
+func (m *Member) observe(fault *source.Fault, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	fault.Observe(err)
+}
+
+func (m *Member) setFetcher(f *fetch.Fetcher) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.fetcher = f
+}
+
+// Join implements source.Member.
+func (m *Member) Join(ctx context.Context) (source.Generation, error) {
+	for backoff := (cluster.Backoff{}); ; {
+		g, err := m.join(ctx)
+		switch {
+		case err == nil:
+			m.observe(&m.status.Join, nil)
+			return g, nil
+		case ctx.Err() != nil:
+			return nil, ctx.Err()
+		case errors.Is(err, kafka.FencedInstanceID):
+			return nil, fmt.Errorf("another consumer has joined group %q as instance %q; give each process its own InstanceID: %w", m.cfg.Group, m.cfg.InstanceID, err)
+		case errors.Is(err, kafka.UnknownMemberId):
+			m.id = ""
+		case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, kafka.IllegalGeneration):
+		default:
+			if errors.Is(err, kafka.InvalidSessionTimeout) {
+				err = fmt.Errorf("SessionTimeout of %v is outside the broker's group.min.session.timeout.ms and group.max.session.timeout.ms: %w", m.cfg.SessionTimeout, err)
+			}
+			m.observe(&m.status.Join, err)
+			m.log.Retrying("cannot join the group", err)
+		}
+		if !cluster.Sleep(ctx, backoff.Next()) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (m *Member) join(ctx context.Context) (*generation, error) {
+	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
+	if err != nil {
+		return nil, err
+	}
+	joined, err := m.sendJoin(ctx)
+	if errors.Is(err, kafka.MemberIDRequired) {
+		joined, err = m.sendJoin(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	request := &syncgroup.Request{GroupID: m.cfg.Group, GenerationID: joined.GenerationID, MemberID: m.id, GroupInstanceID: m.cfg.InstanceID}
+	if joined.LeaderID == m.id {
+		if request.Assignments, err = m.assign(ctx, joined); err != nil {
+			return nil, fmt.Errorf("assigning partitions: %w", err)
+		}
+	}
+	synced, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: syncVersion, Wait: m.cfg.RebalanceTimeout},
+		func(r syncgroup.Response) int16 { return r.ErrorCode })
+	if err != nil {
+		return nil, err
+	}
+	m.last = joined.GenerationID
+	partitions, notes, err := decodeAssignment(synced.Assignments)
+	if err != nil {
+		return nil, err
+	}
+	return m.begin(ctx, partitions, m.history.learn(notes, layout))
+}
+
+func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
+	request := &joingroup.Request{
+		GroupID: m.cfg.Group, MemberID: m.id, GroupInstanceID: m.cfg.InstanceID, ProtocolType: "consumer",
+		SessionTimeoutMS: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMS: int32(m.cfg.RebalanceTimeout.Milliseconds()),
+	}
+	subscription := encodeSubscription(m.cfg.Topics, m.last)
+	for _, balancer := range balancers {
+		request.Protocols = append(request.Protocols, joingroup.RequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
+	}
+	joined, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: joinVersion, Wait: m.cfg.RebalanceTimeout},
+		func(r joingroup.Response) int16 { return r.ErrorCode })
+	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
+		m.id = joined.MemberID
+	}
+	return joined, err
+}
+
+// lookAtTopics returns the layout, and reports the topics that cannot be read.
+func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluster.Layout, error) {
+	layout, err := m.client.Layout(ctx, maxAge)
+	if err != nil {
+		return nil, err
+	}
+	m.history.see(layout)
+	var fault error
+	for _, name := range m.cfg.Topics {
+		if err := layout[name].Err; err != nil {
+			fault = fmt.Errorf("topic %q: %w", name, err)
+			m.log.Retrying("waiting for a topic", fault)
+		}
+	}
+	m.observe(&m.status.Topics, fault)
+	return layout, nil
+}
+
+// Leave gives up a dynamic member's partitions at once. A static member keeps
+// them for its successor.
+func (m *Member) Leave(ctx context.Context) error {
+	if m.id == "" || m.cfg.InstanceID != "" {
+		return nil
+	}
+	var backoff cluster.Backoff
+	for attempt := 1; ; attempt++ {
+		request := &leavegroup.Request{GroupID: m.cfg.Group, Members: []leavegroup.RequestMember{{MemberID: m.id}}}
+		_, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: leaveVersion}, ack.code)
+		if err == nil || errors.Is(err, kafka.UnknownMemberId) {
+			return nil
+		}
+		if attempt == leaveAttempts || !cluster.Sleep(ctx, backoff.Next()) {
+			return fmt.Errorf("cannot leave the group, which will wait for the session to time out: %w", err)
+		}
+	}
+}
