@@ -1,0 +1,129 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/segmentio/kafka-go"
+)
+
+// A PanicError is a panic, or a call of runtime.Goexit, in user code.
+type PanicError struct {
+	Value any
+	Stack []byte
+}
+
+func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v", e.Value) }
+
+// A Failure is a message that has been given up on.
+type Failure struct {
+	Message kafka.Message
+	Err     error
+	// Attempts is the number of ProcessBatch calls that included the message.
+	Attempts int
+}
+
+// A classified error says whether a retry can help. The outermost one counts.
+type classified struct {
+	error
+	permanent bool
+}
+
+func (e *classified) Unwrap() error { return e.error }
+
+// Permanent marks err as one that a retry cannot mend. It returns nil for nil.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &classified{err, true}
+}
+
+func ordinary(err error) error { return &classified{err, false} }
+
+// IsPermanent reports whether err is, or wraps, an error from Permanent.
+func IsPermanent(err error) bool {
+	var c *classified
+	return errors.As(err, &c) && c.permanent
+}
+
+// A BatchError names the messages of a batch that failed, and so says that all
+// the others succeeded. The zero value is ready to use, and a nil or empty one
+// is success. It may be wrapped; but joined with an error of another kind, it
+// fails the whole batch. It is not safe for concurrent use.
+type BatchError struct{ failures []namedError }
+
+type namedError struct {
+	topic     string
+	partition int
+	offset    int64
+	err       error
+}
+
+// Add records that m failed with err. It keeps only m's topic, partition and
+// offset. A nil err is ignored, and a message's first error is the one that counts.
+func (e *BatchError) Add(m kafka.Message, err error) {
+	if err != nil {
+		e.failures = append(e.failures, namedError{m.Topic, m.Partition, m.Offset, err})
+	}
+}
+
+func (e *BatchError) Error() string {
+	if e == nil || len(e.failures) == 0 {
+		return "no message failed"
+	}
+	f := e.failures[0]
+	return fmt.Sprintf("%d of the batch's messages failed, the first at %s/%d offset %d: %v", len(e.failures), f.topic, f.partition, f.offset, f.err)
+}
+
+// Unwrap returns the errors that were added, in order.
+func (e *BatchError) Unwrap() []error {
+	if e == nil {
+		return nil
+	}
+	errs := make([]error, len(e.failures))
+	for i, f := range e.failures {
+		errs[i] = f.err
+	}
+	return errs
+}
+
+// named returns the failures of the BatchErrors in err, and whether they are
+// all that it says. errors.As alone would take a BatchError joined with a failed
+// flush as word that the other messages were written.
+func named(err error) (failures []namedError, only bool) {
+	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
+	case *BatchError:
+		if err == nil {
+			return nil, true
+		}
+		return err.failures, true
+	case *classified:
+		inner, only := named(err.error)
+		for _, f := range inner {
+			f.err = &classified{f.err, err.permanent}
+			failures = append(failures, f)
+		}
+		return failures, only
+	case interface{ Unwrap() error }:
+		return named(err.Unwrap())
+	case interface{ Unwrap() []error }:
+		for _, branch := range err.Unwrap() {
+			inner, ok := named(branch)
+			if !ok {
+				return nil, false
+			}
+			failures, only = append(failures, inner...), true
+		}
+	}
+	return failures, only
+}
+
+// wholeBatch returns err as the failure of every message. One message's
+// Permanent, inside a BatchError, does not condemn the others.
+func wholeBatch(err error) error {
+	if partial := (*BatchError)(nil); errors.As(err, &partial) {
+		return ordinary(err)
+	}
+	return err
+}

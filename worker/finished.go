@@ -1,0 +1,133 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/spans"
+)
+
+var errTruncated = errors.New("the log has been truncated")
+
+// finished is a partition's SkipFinished state. A wrong skip is data loss, so
+// every doubt ends in a replay.
+//
+// An offset alone does not identify a record: a truncated log reuses offsets.
+// An offset and a leader epoch do, so a payload names one epoch, and only
+// records of that epoch are skipped.
+//
+// Spans are only ever left out from some offset upwards. Under an Ordering,
+// that never replays a message while it skips a later one of the same lane.
+type finished struct {
+	order   resume.Order
+	settled spans.Set    // here, or inherited and since confirmed
+	epochs  []epochStart // of the blocks received, ascending
+
+	inherited      spans.Set
+	inheritedEpoch int32
+}
+
+type epochStart struct {
+	offset int64
+	epoch  int32
+}
+
+func newFinished(ordering Ordering) *finished {
+	return &finished{order: map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[ordering]}
+}
+
+// inherit takes over the spans stored with pos, or says why it does not.
+func (f *finished) inherit(pos source.Position, logEnds map[record.Partition]int64) error {
+	payload, err := resume.Decode(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	logEnd, known := logEnds[pos.Partition]
+	switch {
+	case err != nil:
+		return err
+	case payload.Base != pos.Offset:
+		return fmt.Errorf("it was written for offset %d", payload.Base)
+	case payload.Order < f.order:
+		return errors.New("it was written under a weaker Ordering")
+	case !known:
+		return errors.New("the end of the log could not be checked")
+	case payload.Settled[len(payload.Settled)-1].To > logEnd:
+		return errTruncated
+	}
+	f.inherited, f.inheritedEpoch = payload.Settled, payload.LeaderEpoch
+	return nil
+}
+
+// see must be given every block, in order. If the block puts the inherited spans
+// in doubt, it drops them and says why.
+func (f *finished) see(b *record.Block) (err error) {
+	if n := len(f.epochs); !b.Reset && (n == 0 || f.epochs[n-1].epoch != b.LeaderEpoch) {
+		f.epochs = append(f.epochs, epochStart{b.Span.From, b.LeaderEpoch})
+	}
+	if len(f.inherited) == 0 {
+		return nil
+	}
+	first, end := f.inherited[0].From, f.inherited[len(f.inherited)-1].To
+	switch {
+	case b.Span.From >= end:
+	case b.Reset:
+		err = errors.New("the position was out of range")
+	case b.HighWaterMark < end, b.Span.To > first && b.LeaderEpoch != f.inheritedEpoch:
+		err = errTruncated
+	}
+	if err != nil {
+		f.inherited = nil
+	}
+	return err
+}
+
+// split returns the start of r whose records are all inherited, or all not.
+func (f *finished) split(r run) (start run, inherited bool) {
+	if f == nil || len(f.inherited) == 0 || r.from == r.to {
+		return r, false
+	}
+	inherited = f.inherited.Contains(r.block.Offset(r.from))
+	to := r.from + 1
+	for to < r.to && f.inherited.Contains(r.block.Offset(to)) == inherited {
+		to++
+	}
+	return run{r.block, r.from, to}, inherited
+}
+
+// encode returns the metadata for a commit of base, which never falls.
+func (f *finished) encode(id record.Partition, base int64) string {
+	if f == nil {
+		return ""
+	}
+	above := spans.Span{From: base, To: math.MaxInt64}
+	f.settled.Clip(above)
+	f.inherited.Clip(above)
+	f.epochs = f.epochs[max(f.epochAt(base), 0):]
+
+	payload := resume.Payload{Base: base, Order: f.order, LeaderEpoch: f.inheritedEpoch, Settled: slices.Clone(f.settled)}
+	if len(f.settled) > 0 {
+		i := f.epochAt(f.settled[0].From)
+		if payload.LeaderEpoch = f.epochs[i].epoch; i+1 < len(f.epochs) {
+			above.To = f.epochs[i+1].offset
+		}
+	}
+	if payload.LeaderEpoch == f.inheritedEpoch {
+		for _, span := range f.inherited {
+			payload.Settled.Add(span)
+		}
+	}
+	payload.Settled.Clip(above)
+	return resume.Encode(id.Topic, id.ID, payload)
+}
+
+// epochAt returns the index of the epoch that holds offset, or -1.
+func (f *finished) epochAt(offset int64) int {
+	i := len(f.epochs) - 1
+	for i >= 0 && f.epochs[i].offset > offset {
+		i--
+	}
+	return i
+}
