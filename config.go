@@ -1,0 +1,137 @@
+package kqbatch
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Config configures a Consumer. A zero field takes its default.
+type Config struct {
+	// Name labels log lines and hook events.
+	Name string
+	// Topic is the topic to read. It, or Topics, is required.
+	Topic string
+	// Topics are read in addition to Topic, or instead of it.
+	Topics []string
+	// Group is the consumer group. It is required.
+	Group string
+	// Offset is where a group with no commit on a topic begins: "first", or the
+	// default, "last". Partitions and topics that are created later are read from
+	// their beginning.
+	Offset string
+	// ReadCommitted hides the messages of aborted and open transactions.
+	ReadCommitted bool
+	// InstanceID makes the workers static members, named InstanceID-0 and so on.
+	// Stop then does not leave the group, and a restart within SessionTimeout
+	// causes no rebalance. Each process needs its own.
+	InstanceID string
+
+	// Workers is the number of group members, each with its own fetching,
+	// batching, processors and commits. Default 3.
+	Workers int
+	// Processors is the number of batches that each worker runs at once. Default 10.
+	Processors int
+	// ChunkSize is the most messages in a batch. Default 200.
+	ChunkSize int
+	// ChunkBytes, if set, is the most bytes of keys, values and headers in a
+	// batch. A larger message goes alone.
+	ChunkBytes int
+	// FlushInterval is the longest wait of a partial batch, from its first
+	// message, in seconds. Default 1. WithFlushInterval takes a Duration.
+	FlushInterval int
+	// Ordering keeps the messages of a partition or a key in order.
+	Ordering Ordering
+
+	// OrderedCommit runs Processors batches at once and commits the finished
+	// prefix as soon as it grows. It overrides ManualCommit.
+	OrderedCommit bool
+	// ManualCommit runs one batch at a time in each worker, and has its commit
+	// acknowledged before the next starts. With neither, the finished prefix is
+	// committed about once a second.
+	ManualCommit bool
+	// CommitWindow is the most batches that a worker has dispatched and not
+	// committed, and so bounds the replay after a crash. Default 32 × Processors.
+	CommitWindow int
+	// SkipFinished stores with each commit the settled ranges above its offset,
+	// so that the next owner does not repeat them.
+	SkipFinished bool
+
+	// MaxRetry is the number of further attempts after a failure, or RetryForever.
+	MaxRetry int
+	// RetryInterval is the pause between attempts, in seconds. Default 3.
+	// WithBackoff replaces it.
+	RetryInterval int
+	// ProcessTimeout, if set, is the deadline of each attempt's context.
+	ProcessTimeout time.Duration
+	// ErrorConcurrency is the number of error-handler calls at once for one
+	// batch. Zero is one at a time, in order; DefaultConfig has 10.
+	ErrorConcurrency int
+
+	// BufferBytes bounds each worker's memory for unsettled messages. One record
+	// batch that is larger still passes. Default 64 MiB.
+	BufferBytes int
+	// MinBytes and MaxBytes are the sizes of a fetch. Default 1024 and 10 MiB.
+	MinBytes, MaxBytes int
+
+	// DrainTimeout is the time that running batches get on a rebalance, or when
+	// Run's context ends. Default 20 s, or ProcessTimeout if that is longer.
+	DrainTimeout time.Duration
+	// SessionTimeout is how long the group waits for a silent member. Default 30 s.
+	SessionTimeout time.Duration
+	// StallTimeout is the age of a running batch at which Healthy reports
+	// ErrStalled. Default 5 min.
+	StallTimeout time.Duration
+}
+
+const (
+	offsetFirst = "first"
+	offsetLast  = "last"
+
+	windowPerProcessor = 32
+	defaultDrain       = 20 * time.Second
+)
+
+// DefaultConfig returns the defaults, with an ErrorConcurrency of 10. It leaves
+// CommitWindow and DrainTimeout at zero, so that they follow Processors and
+// ProcessTimeout.
+func DefaultConfig() Config {
+	return Config{
+		Offset: offsetLast, Workers: 3, Processors: 10, ChunkSize: 200, FlushInterval: 1,
+		RetryInterval: 3, ErrorConcurrency: 10, BufferBytes: 64 << 20, MinBytes: 1024, MaxBytes: 10 << 20,
+		SessionTimeout: 30 * time.Second, StallTimeout: 5 * time.Minute,
+	}
+}
+
+func (c Config) clamped() bool { return c.ManualCommit && !c.OrderedCommit }
+
+// resolved returns c tidied, with its defaults, and with every topic in Topics.
+func (c Config) resolved() Config {
+	d := DefaultConfig()
+	topics := append([]string{c.Topic}, c.Topics...)
+	for i := range topics {
+		topics[i] = strings.TrimSpace(topics[i])
+	}
+	slices.Sort(topics)
+	c.Topics = slices.DeleteFunc(slices.Compact(topics), func(t string) bool { return t == "" })
+	c.Group, c.InstanceID = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID)
+	c.Offset = cmp.Or(strings.ToLower(strings.TrimSpace(c.Offset)), d.Offset)
+
+	c.Workers = cmp.Or(c.Workers, d.Workers)
+	c.Processors = cmp.Or(c.Processors, d.Processors)
+	c.CommitWindow = cmp.Or(c.CommitWindow, windowPerProcessor*c.Processors)
+	if c.clamped() {
+		c.Processors, c.CommitWindow = 1, 1
+	}
+	c.ChunkSize = cmp.Or(c.ChunkSize, d.ChunkSize)
+	c.FlushInterval = cmp.Or(c.FlushInterval, d.FlushInterval)
+	c.RetryInterval = cmp.Or(c.RetryInterval, d.RetryInterval)
+	c.BufferBytes = cmp.Or(c.BufferBytes, d.BufferBytes)
+	c.MaxBytes = cmp.Or(c.MaxBytes, d.MaxBytes)
+	c.MinBytes = cmp.Or(c.MinBytes, min(d.MinBytes, c.MaxBytes))
+	c.DrainTimeout = cmp.Or(c.DrainTimeout, max(defaultDrain, c.ProcessTimeout))
+	c.SessionTimeout = cmp.Or(c.SessionTimeout, d.SessionTimeout)
+	c.StallTimeout = cmp.Or(c.StallTimeout, d.StallTimeout)
+	return c
+}

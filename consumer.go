@@ -1,0 +1,176 @@
+package kqbatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/group"
+	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/produce"
+	"github.com/kqbatch/kqbatch/worker"
+)
+
+// A Consumer reads topics as Workers members of a group. It runs once: to start
+// again, make another. Its methods are safe for concurrent use.
+type Consumer struct {
+	asked, cfg    Config // as given, and resolved
+	invalid       error
+	dropsFailures bool
+	log           *logs.Logger
+
+	client      *cluster.Client
+	deadLetters *produce.Sender
+	members     []*group.Member
+	workers     []*worker.Worker
+
+	mu       sync.Mutex
+	used     bool               // by Start or Stop
+	stopping context.Context    // nil unless started
+	drain    context.CancelFunc // ends stopping
+	abort    context.CancelCauseFunc
+
+	finish sync.Once
+	done   chan struct{}
+	err    error // set before done is closed
+}
+
+// Start starts the workers and returns at once. Cancelling ctx stops fetching
+// and begins the drain, which Stop waits for.
+//
+// The error, which is also logged, is for a bad configuration or a second start.
+// Brokers that are out of reach, missing topics and refused logins are logged
+// and retried; Healthy reports them.
+func (c *Consumer) Start(ctx context.Context) error {
+	if err := c.start(ctx); err != nil {
+		c.log.Error("cannot start", "error", err)
+		return err
+	}
+	if c.asked.clamped() && c.asked.Processors > 1 {
+		c.log.Warn("ManualCommit runs one batch at a time, so Processors is clamped to 1; set OrderedCommit to use them all", "processors", c.asked.Processors)
+	}
+	if c.dropsFailures {
+		dropped := "failed batches"
+		if c.cfg.MaxRetry == RetryForever {
+			dropped = "batches that fail permanently"
+		}
+		c.log.Warn("this configuration drops " + dropped + "; set WithDeadLetterTopic, WithDeadLetter or WithErrorHandler to keep them")
+	}
+	return nil
+}
+
+func (c *Consumer) start(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.invalid != nil:
+		return c.invalid
+	case c.used:
+		return errors.New("kqbatch: the consumer has already been started or stopped; make another with New")
+	}
+	c.used = true
+	c.stopping, c.drain = context.WithCancel(ctx)
+	// Were the work cancelled with ctx, every deploy would fail the batches that
+	// are draining, hand them to the error handler, and commit them.
+	var work context.Context
+	work, c.abort = context.WithCancelCause(context.WithoutCancel(ctx))
+	go c.run(work)
+	return nil
+}
+
+// run sees the workers through to the end. They leave the group together, so
+// that none takes over the partitions of a sibling that is done.
+func (c *Consumer) run(work context.Context) {
+	var draining, running sync.WaitGroup
+	draining.Add(len(c.workers))
+	running.Add(len(c.workers))
+	errs := make([]error, len(c.workers))
+	for i, w := range c.workers {
+		go func() {
+			defer running.Done()
+			var err error
+			w.Run(c.stopping, work, func(cause error) {
+				err = cause
+				c.drain() // a worker that can never join again stops the rest
+				draining.Done()
+				draining.Wait()
+			})
+			if err = errors.Join(err, c.members[i].Leave(work)); err != nil {
+				errs[i] = fmt.Errorf("kqbatch: worker %d: %w", i, err)
+			}
+			w.Wait()
+		}()
+	}
+	running.Wait()
+	c.end(errors.Join(errs...))
+}
+
+// end cancels any work that is left, closes the connections and fixes the
+// consumer's result. The first call counts.
+func (c *Consumer) end(err error) {
+	first := false
+	c.finish.Do(func() {
+		first, c.err = true, err
+		c.abort(err)
+		c.client.Close()
+		if c.deadLetters != nil {
+			c.deadLetters.Close()
+		}
+	})
+	if !first {
+		return
+	}
+	defer close(c.done)
+	if err != nil {
+		c.log.Error("stopped", "error", err)
+	} else {
+		c.log.Info("stopped")
+	}
+}
+
+// Stop drains: it stops fetching, runs what is buffered, commits, and leaves the
+// group. A batch that is waiting to retry is not waited for, and will be
+// delivered again. After a nil result, no call of the processor is running.
+//
+// Only ctx bounds the drain. When it ends, Stop cancels the work, closes the
+// connections and returns an error at once; what was not committed will be
+// delivered again.
+//
+// Stop needs no earlier cancel, and is safe twice and concurrently. Before
+// Start, it returns nil and the consumer never starts.
+func (c *Consumer) Stop(ctx context.Context) error {
+	c.mu.Lock()
+	c.used = true
+	started := c.stopping != nil
+	c.mu.Unlock()
+	if !started {
+		return nil
+	}
+	c.drain()
+	select {
+	case <-c.done:
+	case <-ctx.Done():
+		c.end(fmt.Errorf("kqbatch: the drain did not finish in time; what was not committed will be delivered again: %w", ctx.Err()))
+		<-c.done
+	}
+	return c.err
+}
+
+// Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at
+// most. It returns nil after a clean drain. It returns early if Start fails, if
+// Stop is called, or if another consumer takes this one's InstanceID.
+func (c *Consumer) Run(ctx context.Context) error {
+	if err := c.Start(ctx); err != nil {
+		return err
+	}
+	select {
+	case <-c.done:
+		return c.err
+	case <-ctx.Done():
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.cfg.DrainTimeout)
+	defer cancel()
+	return c.Stop(ctx)
+}

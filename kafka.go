@@ -1,0 +1,85 @@
+package kqbatch
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/segmentio/kafka-go/sasl"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+)
+
+// KafkaConfig says how to reach a cluster.
+type KafkaConfig struct {
+	// Brokers has at least one "host:port". The port defaults to 9092, and an
+	// entry may be a comma-separated list.
+	Brokers []string
+	// ClientID names the client to the brokers. Default "kqbatch".
+	ClientID string
+	// TLS, if set, encrypts every connection.
+	TLS *tls.Config
+	// SASL, if set, logs in: see kafka-go's sasl/plain and sasl/scram.
+	SASL sasl.Mechanism
+	// Dial, if set, opens the connections that TLS and SASL then run on.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// Kafka is the settings that consumers and producers share. It holds no
+// connections, and needs no closing.
+type Kafka struct {
+	cfg     cluster.Config
+	invalid faults
+}
+
+// NewKafka does no I/O. Faults in cfg are reported by Start, Push and Send.
+func NewKafka(cfg KafkaConfig) *Kafka {
+	k := &Kafka{cfg: cluster.Config{ClientID: cmp.Or(strings.TrimSpace(cfg.ClientID), "kqbatch"), TLS: cfg.TLS, SASL: cfg.SASL, Dial: cfg.Dial}}
+	for _, entry := range strings.Split(strings.Join(cfg.Brokers, ","), ",") {
+		if entry = strings.TrimSpace(entry); entry == "" {
+			continue
+		}
+		address, err := brokerAddress(entry)
+		if err != nil {
+			k.invalid.add("Brokers has %q; %v", entry[strings.LastIndex(entry, "@")+1:], err) // a URL may hold a password
+		}
+		k.cfg.Brokers = append(k.cfg.Brokers, address)
+	}
+	if len(k.cfg.Brokers) == 0 {
+		k.invalid.add(`Brokers is empty; want at least one address, such as "localhost:9092"`)
+	}
+	k.invalid.name("ClientID", k.cfg.ClientID)
+	return k
+}
+
+func brokerAddress(entry string) (string, error) {
+	if strings.ContainsAny(entry, "/@") {
+		return "", errors.New("want host:port, not a URL; KafkaConfig.TLS and SASL choose the protocol")
+	}
+	if ip, err := netip.ParseAddr(strings.Trim(entry, "[]")); err == nil {
+		return net.JoinHostPort(ip.String(), "9092"), nil
+	}
+	if !strings.Contains(entry, ":") {
+		entry += ":9092"
+	}
+	host, port, err := net.SplitHostPort(entry)
+	if n, _ := strconv.Atoi(port); err != nil || n < 1 || n > 65535 || strings.ContainsAny(host, " \t;\"'") {
+		return "", errors.New("want host:port with a port from 1 to 65535, and commas between addresses")
+	}
+	return net.JoinHostPort(cmp.Or(host, "localhost"), port), nil
+}
+
+// settings returns k's configuration, and adds its faults to f. k may be nil.
+func (k *Kafka) settings(f *faults) cluster.Config {
+	if k == nil || len(k.cfg.Brokers)+len(k.invalid) == 0 {
+		f.add("the *Kafka is nil or zero; want the result of NewKafka with Brokers")
+		return cluster.Config{}
+	}
+	*f = append(*f, k.invalid...)
+	return k.cfg
+}

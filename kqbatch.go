@@ -1,0 +1,88 @@
+// Package kqbatch reads Kafka and hands the messages to a processor in batches,
+// by count or time, and commits only what is settled: processed, or given up on
+// as the configuration says.
+//
+// With Config.OrderedCommit each worker runs many batches at once, and commits
+// the contiguous prefix of those that have finished. Delivery is at least once.
+// OrderedCommit orders commits, not writes; Config.Ordering orders writes.
+package kqbatch
+
+import (
+	"context"
+
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch/worker"
+)
+
+// A BatchProcessor writes batches.
+//
+// ProcessBatch is called from up to Workers × Processors goroutines at once. A
+// batch is never empty, may mix partitions, and has each partition's messages in
+// offset order. Returning nil settles them all; see BatchError and Permanent for
+// the other answers.
+//
+// The processor may keep, sort or overwrite the slice: every attempt gets a new
+// one. It may change the bytes of keys, values and headers only in a call that
+// returns nil. A message that is kept pins the buffer that it points into, about
+// 256 KiB or one record batch, so copy what is kept for long.
+//
+// The context has the values of the one given to Start, but is cancelled only
+// when the work is cut short, and then the call's result is ignored.
+type BatchProcessor interface {
+	ProcessBatch(context.Context, []kafka.Message) error
+}
+
+// ProcessorFunc lets a function be a BatchProcessor.
+type ProcessorFunc func(context.Context, []kafka.Message) error
+
+// ProcessBatch calls f.
+func (f ProcessorFunc) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	return f(ctx, msgs)
+}
+
+// A Logger takes a message and alternating keys and values, as *slog.Logger
+// does. It is called from many goroutines. It is never given keys, values or
+// credentials, unless the processor puts them in its errors.
+type Logger interface {
+	Debug(msg string, args ...any)
+	Info(msg string, args ...any)
+	Warn(msg string, args ...any)
+	Error(msg string, args ...any)
+}
+
+// An Ordering says which messages may not run at the same time. The promise
+// holds within one Consumer: a call that was cut short may overlap the next
+// owner's, and a replay takes a key back to older messages.
+type Ordering = worker.Ordering
+
+const (
+	// Unordered lets any batches run at once.
+	Unordered = worker.Unordered
+	// ByPartition starts a message only after every earlier message of its
+	// partition is settled or ahead of it in the same batch.
+	ByPartition = worker.ByPartition
+	// ByKey does the same for each key of a partition. Nil keys are unordered.
+	ByKey = worker.ByKey
+)
+
+// RetryForever, as MaxRetry, retries a batch until it succeeds or fails permanently.
+const RetryForever = -1
+
+type (
+	// A BatchError, returned by a processor, names the messages that failed. Only
+	// those are retried or given up on. Use its zero value and its Add method; a
+	// nil or empty one is success.
+	BatchError = worker.BatchError
+	// A Failure is a message that has been given up on: Message, Err and Attempts.
+	Failure = worker.Failure
+	// A PanicError is the Value and Stack of a processor's panic.
+	PanicError = worker.PanicError
+)
+
+// Permanent marks err as one that a retry cannot mend, for a whole batch or for
+// one message of a BatchError. It returns nil for nil.
+func Permanent(err error) error { return worker.Permanent(err) }
+
+// IsPermanent reports whether err is, or wraps, an error from Permanent.
+func IsPermanent(err error) bool { return worker.IsPermanent(err) }

@@ -1,0 +1,106 @@
+package kqbatch
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/fetch"
+	"github.com/kqbatch/kqbatch/internal/group"
+	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/produce"
+	"github.com/kqbatch/kqbatch/worker"
+)
+
+// The decoder's limit for one record batch is BufferBytes, within these.
+const (
+	minBatchLimit = 128 << 20
+	maxBatchLimit = 1 << 30
+)
+
+// New returns a consumer that has not started. It does no I/O. Whatever is wrong
+// with its arguments is reported, all at once, by Start.
+func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consumer {
+	var o options
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&o)
+		}
+	}
+	cfg.OrderedCommit = cfg.OrderedCommit || o.orderedCommit
+	if o.logger == nil || o.logger == (*slog.Logger)(nil) {
+		o.logger = slog.Default()
+	}
+	c := &Consumer{asked: cfg, cfg: cfg.resolved(), done: make(chan struct{})}
+	if c.log = logs.New(o.logger).With("group", c.cfg.Group); cfg.Name != "" {
+		c.log = c.log.With("name", cfg.Name)
+	}
+
+	invalid := append(cfg.faults(), o.invalid...)
+	brokers := k.settings(&invalid)
+	if f, isFunc := processor.(ProcessorFunc); processor == nil || isFunc && f == nil {
+		invalid.add("the processor is nil; want a BatchProcessor, such as a ProcessorFunc")
+	}
+	if o.deadLetter != nil && o.deadLetterTopic != "" {
+		invalid.add("WithDeadLetter and WithDeadLetterTopic are both set; want one of them")
+	}
+	if slices.Contains(c.cfg.Topics, o.deadLetterTopic) {
+		invalid.add("WithDeadLetterTopic is %q, which this consumer reads; want another topic", o.deadLetterTopic)
+	}
+	if c.invalid = invalid.err(); c.invalid == nil {
+		c.build(brokers, processor, &o)
+	}
+	return c
+}
+
+// build turns a valid configuration into workers and their group members.
+func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *options) {
+	cfg := c.cfg
+	var (
+		flush          = cmp.Or(o.flushInterval, time.Duration(cfg.FlushInterval)*time.Second)
+		requestTimeout = min(max(cfg.SessionTimeout/3, time.Second), 10*time.Second)
+		prefetch       = 2 * min(cfg.MaxBytes, cfg.BufferBytes/4)
+	)
+	c.client = cluster.New(brokers, cfg.Topics, requestTimeout)
+	if o.deadLetterTopic != "" {
+		c.deadLetters = produce.NewSender(brokers, o.deadLetterTopic)
+	}
+	membership := group.Config{
+		Group: cfg.Group, Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished,
+		// Time to hear of the rebalance, drain, commit and rejoin.
+		RebalanceTimeout: cfg.DrainTimeout + 2*requestTimeout + 2*time.Second,
+		Fetch: fetch.Config{
+			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch,
+			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
+			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
+			ReadCommitted: cfg.ReadCommitted, FromFirst: cfg.Offset == offsetFirst,
+		},
+	}
+	pipeline := worker.Config{
+		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks,
+		Eager: cfg.ManualCommit || cfg.OrderedCommit, SkipFinished: cfg.SkipFinished, Ordering: cfg.Ordering,
+		ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
+		BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
+		BufferBytes:   cfg.BufferBytes - prefetch,
+		FlushInterval: flush, ProcessTimeout: cfg.ProcessTimeout, StallTimeout: cfg.StallTimeout,
+		DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
+		MaxRetry: cfg.MaxRetry, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
+		MaxBad: o.maxBad, PanicAsError: o.panicAsError,
+		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
+	}
+	c.dropsFailures = pipeline.ErrorHandler == nil && pipeline.DeadLetter == nil
+
+	history := group.NewHistory()
+	for id := range cfg.Workers {
+		if cfg.InstanceID != "" {
+			membership.InstanceID = fmt.Sprintf("%s-%d", cfg.InstanceID, id)
+		}
+		pipeline.Log = c.log.With("worker", id)
+		member := group.NewMember(membership, c.client, history, pipeline.Log)
+		c.members, c.workers = append(c.members, member), append(c.workers, worker.New(id, pipeline, member))
+	}
+}

@@ -1,0 +1,100 @@
+package kqbatch
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/kqbatch/kqbatch/worker"
+)
+
+type (
+	// Stats is a snapshot of a consumer. It marshals to JSON.
+	Stats = worker.Stats
+	// WorkerStats describes one group member.
+	WorkerStats = worker.WorkerStats
+	// BatchStats describes the batch that holds a worker's commit back.
+	BatchStats = worker.BatchStats
+	// PartitionStats describes an assigned partition.
+	PartitionStats = worker.PartitionStats
+	// Totals count from Start.
+	Totals = worker.Totals
+	// An OffsetRange is the first and last offset that a batch has of a partition.
+	OffsetRange = worker.OffsetRange
+
+	// Hooks are optional functions that observe batches, commits and assignments.
+	Hooks = worker.Hooks
+	// An Origin says where an event happened.
+	Origin = worker.Origin
+	// BatchStart describes a batch that is about to run.
+	BatchStart = worker.BatchStart
+	// BatchEnd describes a batch that is settled or cut short.
+	BatchEnd = worker.BatchEnd
+	// CommitEvent describes one commit request.
+	CommitEvent = worker.CommitEvent
+	// AssignmentEvent lists a generation's partitions.
+	AssignmentEvent = worker.AssignmentEvent
+	// A PartitionOffset is the next offset to read in a partition.
+	PartitionOffset = worker.PartitionOffset
+)
+
+var (
+	// ErrNotJoined says that a worker has never joined the group, or that the
+	// consumer is not running. It suits a readiness probe.
+	ErrNotJoined = worker.ErrNotJoined
+	// ErrStalled says that a batch has been running for StallTimeout. It suits a
+	// liveness probe.
+	ErrStalled = worker.ErrStalled
+)
+
+// Stats returns a snapshot. It does no I/O, and is safe at any time.
+func (c *Consumer) Stats() Stats {
+	s := Stats{Workers: []WorkerStats{}, Partitions: []PartitionStats{}}
+	for _, w := range c.workers {
+		w.AddStats(&s)
+	}
+	slices.SortFunc(s.Partitions, func(a, b PartitionStats) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
+	return s
+}
+
+// Healthy returns nil, or an error that names every cause: a worker has never
+// joined (ErrNotJoined), has had one batch running for StallTimeout
+// (ErrStalled), or has failed to fetch, commit or rejoin for 3 s. Idle, paused
+// and unassigned workers are healthy. It does no I/O.
+func (c *Consumer) Healthy() error {
+	if c.invalid != nil {
+		return fmt.Errorf("kqbatch: the consumer %w: %w", ErrNotJoined, c.invalid)
+	}
+	select {
+	case <-c.done:
+		return errors.Join(fmt.Errorf("kqbatch: the consumer has stopped, so it %w", ErrNotJoined), c.err)
+	default:
+	}
+	var causes []error
+	for _, w := range c.workers {
+		causes = append(causes, w.Healthy())
+	}
+	if err := errors.Join(causes...); err != nil {
+		return fmt.Errorf("kqbatch: %w", err)
+	}
+	return nil
+}
+
+// Pause lets no new batch start once it has returned. Running batches go on,
+// with their retries, and are committed. The consumer stays in its group, and
+// fetches until its buffer is full. A drain while paused runs nothing new.
+func (c *Consumer) Pause() { c.setPaused(true) }
+
+// Resume undoes Pause.
+func (c *Consumer) Resume() { c.setPaused(false) }
+
+func (c *Consumer) setPaused(paused bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, w := range c.workers {
+		w.SetPaused(paused)
+	}
+}

@@ -1,0 +1,122 @@
+package kqbatch
+
+import (
+	"context"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+)
+
+// An Option configures a Consumer with what is not a plain value of Config.
+// Start reports the faults of options together with those of the Config.
+type Option func(*options)
+
+type options struct {
+	logger          Logger
+	errorHandler    func(context.Context, kafka.Message, error)
+	bufferLen       int
+	flushInterval   time.Duration
+	orderedCommit   bool
+	backoff         func(int, error) time.Duration
+	deadLetter      func(context.Context, []Failure) error
+	deadLetterTopic string
+	maxBad          int
+	panicAsError    bool
+	hooks           []Hooks
+	invalid         faults
+}
+
+// WithLogger replaces slog.Default().
+func WithLogger(logger Logger) Option { return func(o *options) { o.logger = logger } }
+
+// WithErrorHandler has handle called once for each message that is given up on,
+// ErrorConcurrency calls at once for each batch. The message is settled when the
+// call returns or panics, so a handler cannot refuse it; WithDeadLetter can. If
+// both are set, the handler is called after the dead letter is stored.
+func WithErrorHandler(handle func(ctx context.Context, msg kafka.Message, err error)) Option {
+	return func(o *options) { o.errorHandler = handle }
+}
+
+// WithBufferLen bounds the messages that wait for a batch in each worker, and so
+// what a stop has left to run. Default ChunkSize × Processors.
+func WithBufferLen(n int) Option {
+	return func(o *options) {
+		o.bufferLen = n
+		o.invalid.count("WithBufferLen", n, 1<<31-1, "ChunkSize × Processors")
+	}
+}
+
+// WithFlushInterval replaces Config.FlushInterval, for waits finer than a second.
+func WithFlushInterval(d time.Duration) Option {
+	return func(o *options) {
+		o.flushInterval = d
+		o.invalid.duration("WithFlushInterval", d)
+	}
+}
+
+// WithOrderedCommit sets Config.OrderedCommit.
+func WithOrderedCommit() Option { return func(o *options) { o.orderedCommit = true } }
+
+// WithBackoff replaces Config.RetryInterval. pause is given the number of the
+// attempt that failed, from 1, and its error. It also paces dead-letter retries,
+// and is called from many goroutines.
+func WithBackoff(pause func(attempt int, err error) time.Duration) Option {
+	return func(o *options) { o.backoff = pause }
+}
+
+// ExponentialBackoff returns a function for WithBackoff whose ceiling starts at
+// first, 1 ms at least, and doubles up to limit. Each pause is drawn from the
+// upper half of its ceiling, so that batches do not retry in step.
+func ExponentialBackoff(first, limit time.Duration) func(attempt int, err error) time.Duration {
+	first = max(first, time.Millisecond)
+	limit = max(limit, first)
+	return func(attempt int, _ error) time.Duration {
+		ceiling := limit
+		if doublings := max(attempt-1, 0); first <= limit>>doublings {
+			ceiling = first << doublings
+		}
+		return ceiling - rand.N(ceiling/2)
+	}
+}
+
+// WithDeadLetter has store called with the messages that are given up on, in
+// batch order. They are settled only once it returns nil; until then it is
+// called again after each retry pause, and no commit passes them. It is called
+// from many goroutines, and may keep the slice.
+func WithDeadLetter(store func(context.Context, []Failure) error) Option {
+	return func(o *options) { o.deadLetter = store }
+}
+
+// WithDeadLetterTopic is WithDeadLetter for a topic on the same cluster. Each
+// record has the original key, value and headers, followed by the headers
+// kqbatch-dlq-version, -topic, -partition, -offset, -error and -attempts. A
+// record that the topic refuses, as too large for one, is retried and holds the
+// commit until the topic takes it.
+func WithDeadLetterTopic(topic string) Option {
+	return func(o *options) {
+		o.deadLetterTopic = strings.TrimSpace(topic)
+		o.invalid.topic("WithDeadLetterTopic", o.deadLetterTopic)
+	}
+}
+
+// WithBisect finds the bad messages of a batch that fails with a Permanent error
+// and names none. It runs the halves in order, and halves those that fail, until
+// the bad ones stand alone. Once it has found maxBad in a batch, a further
+// failure is an ordinary one for all that is left, so that with RetryForever a
+// broken schema stalls the consumer instead of emptying the topic into dead letters.
+func WithBisect(maxBad int) Option {
+	return func(o *options) {
+		if o.maxBad = maxBad; maxBad < 1 {
+			o.invalid.add("WithBisect is %d; want the most bad messages to isolate in a batch, 1 or more", maxBad)
+		}
+	}
+}
+
+// WithPanicAsError makes a processor's panic an ordinary failure, a *PanicError,
+// in every mode.
+func WithPanicAsError() Option { return func(o *options) { o.panicAsError = true } }
+
+// WithHooks adds hooks. It may be given more than once.
+func WithHooks(hooks Hooks) Option { return func(o *options) { o.hooks = append(o.hooks, hooks) } }
