@@ -1,0 +1,168 @@
+// Command demo drains one topic through a slow sink twice, in clamped mode and
+// with OrderedCommit, and checks that each run saw every message exactly once.
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"log/slog"
+	"os"
+	"os/signal"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+const (
+	processors = 16
+	chunkSize  = 200
+	sinkTime   = 20 * time.Millisecond
+)
+
+func main() {
+	brokers := flag.String("brokers", "", "comma-separated brokers, on which a topic is created and deleted (default: an embedded broker)")
+	messages := flag.Int("messages", 96_000, "messages in the topic")
+	flag.Parse()
+	log.SetFlags(0)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	err := run(ctx, os.Stdout, *brokers, *messages)
+	if stop(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(ctx context.Context, out io.Writer, brokers string, messages int) error {
+	if messages < 1 || messages > 5_000_000 {
+		return fmt.Errorf("-messages is %d; want 1 to 5000000", messages)
+	}
+	addrs := strings.Fields(strings.ReplaceAll(brokers, ",", " "))
+	if len(addrs) == 0 {
+		fake, err := kfake.NewCluster(kfake.NumBrokers(1))
+		if err != nil {
+			return err
+		}
+		defer fake.Close()
+		addrs = fake.ListenAddrs()
+	}
+	admin, err := kadm.NewOptClient(kgo.SeedBrokers(addrs...), kgo.RetryTimeout(5*time.Second))
+	if err != nil {
+		return err
+	}
+	defer admin.Close()
+	topic := "kqbatch-demo-" + strings.ToLower(rand.Text()[:8])
+	if _, err := admin.CreateTopic(ctx, 1, -1, nil, topic); err != nil {
+		return fmt.Errorf("creating a topic on %v: %w", addrs, err)
+	}
+	defer admin.DeleteTopic(context.WithoutCancel(ctx), topic) //nolint:errcheck // best effort
+
+	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: addrs})
+	if err := fill(ctx, k.NewProducer(topic), messages); err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "%d messages in one partition; the sink takes %v for a batch of %d\n", messages, sinkTime, chunkSize)
+
+	cfg := kqbatch.Config{Topic: topic, Offset: "first", Workers: 1, ChunkSize: chunkSize, ManualCommit: true}
+	clamped, err := drain(ctx, out, k, cfg, "clamped", messages)
+	if err != nil {
+		return err
+	}
+	cfg.OrderedCommit, cfg.Processors = true, processors
+	ordered, err := drain(ctx, out, k, cfg, "ordered", messages)
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "OrderedCommit with %d processors ran at %.1f times the clamped rate\n", processors, ordered/clamped)
+	return nil
+}
+
+func fill(ctx context.Context, producer *kqbatch.Producer, n int) error {
+	msgs := make([]kafka.Message, n)
+	for i := range msgs {
+		msgs[i].Value = strconv.AppendInt(nil, int64(i), 10)
+	}
+	return errors.Join(producer.Send(ctx, msgs...), producer.Close())
+}
+
+// A sink counts how often it has seen each message, by the number in its value.
+type sink struct {
+	mu          sync.Mutex
+	seen        []int
+	distinct    int
+	first, last time.Time
+}
+
+func (s *sink) ProcessBatch(_ context.Context, msgs []kafka.Message) error {
+	began := time.Now()
+	time.Sleep(sinkTime)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.last = time.Now(); s.first.IsZero() || began.Before(s.first) {
+		s.first = began
+	}
+	for _, m := range msgs {
+		n, err := strconv.Atoi(string(m.Value))
+		if err != nil {
+			return err
+		}
+		if s.seen[n]++; s.seen[n] == 1 {
+			s.distinct++
+		}
+	}
+	return nil
+}
+
+// drain consumes until the whole topic is committed, and returns the rate.
+func drain(ctx context.Context, out io.Writer, k *kqbatch.Kafka, cfg kqbatch.Config, mode string, messages int) (float64, error) {
+	cfg.Group = cfg.Topic + "-" + mode
+	s := &sink{seen: make([]int, messages)}
+	consumer := kqbatch.New(k, cfg, s,
+		kqbatch.WithFlushInterval(sinkTime),
+		kqbatch.WithLogger(slog.New(slog.NewTextHandler(io.Discard, nil))))
+	if err := consumer.Start(ctx); err != nil {
+		return 0, err
+	}
+	unhealthy := watch(ctx, out, consumer, mode, int64(messages))
+	stopCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+	defer cancel()
+	if err := errors.Join(unhealthy, consumer.Stop(stopCtx)); err != nil {
+		return 0, err
+	}
+
+	lost, repeated := messages-s.distinct, 0
+	for _, times := range s.seen {
+		repeated += max(times-1, 0)
+	}
+	rate := float64(messages) / s.last.Sub(s.first).Seconds()
+	fmt.Fprintf(out, "\r%-8s %7.0f messages/s, %d lost, %d repeated%10s\n", mode, rate, lost, repeated, "")
+	if lost > 0 {
+		return 0, errors.New("messages were lost")
+	}
+	return rate, nil
+}
+
+// watch shows the committed offset until it reaches end, or stops moving.
+func watch(ctx context.Context, out io.Writer, consumer *kqbatch.Consumer, mode string, end int64) error {
+	for committed, moved := int64(0), time.Now(); committed < end; time.Sleep(100 * time.Millisecond) {
+		if partitions := consumer.Stats().Partitions; len(partitions) > 0 && partitions[0].Committed > committed {
+			committed, moved = partitions[0].Committed, time.Now()
+			fmt.Fprintf(out, "\r%-8s [%-30s] %3d%%", mode, strings.Repeat("#", int(min(30*committed/end, 30))), 100*committed/end)
+		}
+		if ctx.Err() != nil || time.Since(moved) > 20*time.Second {
+			return errors.Join(errors.New("the consumer has stopped making progress"), ctx.Err(), consumer.Healthy())
+		}
+	}
+	return nil
+}

@@ -1,0 +1,139 @@
+// Package check judges a run by kqbatch's guarantees. A History takes, in one
+// order, what the broker received and what the sink did; Check replays it, so
+// each commit is judged by what had been settled when it was sent.
+//
+// It shares no code with the library.
+package check
+
+import (
+	"sync"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+)
+
+// A Partition names a partition.
+type Partition struct {
+	Topic string
+	ID    int32
+}
+
+// A Ref names a message.
+type Ref struct {
+	Partition
+	Offset int64
+}
+
+// Refs names messages.
+func Refs(msgs ...kafka.Message) []Ref {
+	refs := make([]Ref, len(msgs))
+	for i, m := range msgs {
+		refs[i] = Ref{Partition{m.Topic, int32(m.Partition)}, m.Offset}
+	}
+	return refs
+}
+
+// A Generation is one member's turn in one generation of the group.
+type Generation struct {
+	Member string
+	ID     int32
+}
+
+// A Commit is one partition's part of a commit request.
+type Commit struct {
+	Generation
+	Ref
+}
+
+// A Call is one call of a processor.
+type Call struct {
+	consumer string
+	refs     []Ref
+	whole    bool // it has ended, and was not cut short
+}
+
+type assignment struct {
+	consumer   string
+	generation Generation
+	partitions []Partition
+}
+
+// An event applies itself to a replay.
+type event struct {
+	at    time.Time
+	apply func(*replay)
+}
+
+// A History is safe for concurrent use. The zero value is ready.
+type History struct {
+	mu      sync.Mutex
+	events  []event
+	log     map[Ref][]byte
+	settled map[Ref]bool
+}
+
+func (h *History) add(apply func(*replay)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.events = append(h.events, event{time.Now(), apply})
+}
+
+// Produced declares a message that must be delivered, and may come at any time
+// before Check. To deliver any other is a violation.
+func (h *History) Produced(ref Ref, key []byte) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.log == nil {
+		h.log = map[Ref][]byte{}
+	}
+	h.log[ref] = key
+}
+
+// Seeded records an offset that something other than a consumer has stored.
+func (h *History) Seeded(ref Ref) { h.add(func(r *replay) { r.store(ref) }) }
+
+// Assigned records the answer to a consumer's SyncGroup.
+func (h *History) Assigned(consumer string, g Generation, partitions []Partition) {
+	h.add(func(r *replay) { r.assigned(assignment{consumer, g, partitions}) })
+}
+
+// Sent records a commit on its way to the broker.
+func (h *History) Sent(c *Commit) { h.add(func(r *replay) { r.sent(c) }) }
+
+// Stored records that the broker has accepted a commit.
+func (h *History) Stored(c *Commit) { h.add(func(r *replay) { r.stored(c) }) }
+
+// Began records the start of a call.
+func (h *History) Began(consumer string, refs []Ref) *Call {
+	call := &Call{consumer: consumer, refs: refs}
+	h.add(func(r *replay) { r.began(call) })
+	return call
+}
+
+// Ended records the end of a call. One that never ends counts as cut short.
+func (h *History) Ended(call *Call, cutShort bool) {
+	h.add(func(r *replay) { r.ended(call) })
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	call.whole = !cutShort
+}
+
+// Settled records that the sink has written, or a handler has taken, messages.
+func (h *History) Settled(refs []Ref, cutShort bool) {
+	h.add(func(r *replay) { r.settle(refs, cutShort) })
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.settled == nil {
+		h.settled = map[Ref]bool{}
+	}
+	for _, ref := range refs {
+		h.settled[ref] = true
+	}
+}
+
+// Count returns how many different messages have been settled.
+func (h *History) Count() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.settled)
+}

@@ -1,0 +1,264 @@
+package check
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+)
+
+type message struct {
+	offset  int64
+	before  *message // in its lane
+	lane    *lane
+	settled int // times
+}
+
+type lane struct {
+	newest, lastWritten *message
+	calls               map[string]*Call // running, by consumer
+}
+
+type partition struct {
+	log      []*message
+	prefix   int // log[:prefix] is settled
+	stored   int64
+	storedAt int // the step at which stored was; 0 if never
+}
+
+// A turn is the state of one Generation.
+type turn struct {
+	sent  map[Partition]int64 // has every assigned partition
+	begun map[Partition]map[int64]bool
+	open  int // in begun
+}
+
+type holding struct {
+	consumer  string
+	partition Partition
+}
+
+type replay struct {
+	Report
+	rules      Rules
+	step       int
+	now        time.Time
+	lastSettle time.Time
+	messages   map[Ref]*message
+	lanes      []*lane
+	partitions map[Partition]*partition
+	turns      map[Generation]*turn
+	holders    map[holding]*turn
+	sentAt     map[*Commit]int
+}
+
+// Check replays the history so far.
+func (h *History) Check(rules Rules) Report {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	r := &replay{
+		Report: Report{Produced: len(h.log), Violations: map[Guarantee]int{}, first: map[Guarantee]string{}},
+		rules:  rules, messages: make(map[Ref]*message, len(h.log)), partitions: map[Partition]*partition{},
+		turns: map[Generation]*turn{}, holders: map[holding]*turn{}, sentAt: map[*Commit]int{},
+	}
+	r.load(h.log)
+	for i, e := range h.events {
+		r.step, r.now = i+1, e.at
+		e.apply(r)
+	}
+	r.conclude()
+	return r.Report
+}
+
+func (r *replay) partition(id Partition) *partition {
+	if r.partitions[id] == nil {
+		r.partitions[id] = &partition{}
+	}
+	return r.partitions[id]
+}
+
+func (r *replay) load(log map[Ref][]byte) {
+	type laneID struct {
+		Partition
+		key string
+	}
+	lanes := map[laneID]*lane{}
+	for _, ref := range slices.SortedFunc(maps.Keys(log), func(a, b Ref) int { return cmp.Compare(a.Offset, b.Offset) }) {
+		m, p := &message{offset: ref.Offset}, r.partition(ref.Partition)
+		r.messages[ref], p.log = m, append(p.log, m)
+		id := laneID{Partition: ref.Partition}
+		switch {
+		case r.rules.Lanes == KeyLanes && log[ref] != nil:
+			id.key = string(log[ref])
+		case r.rules.Lanes != PartitionLanes:
+			continue
+		}
+		if lanes[id] == nil {
+			lanes[id] = &lane{calls: map[string]*Call{}}
+			r.lanes = append(r.lanes, lanes[id])
+		}
+		m.lane = lanes[id]
+		m.before, m.lane.newest = m.lane.newest, m
+	}
+}
+
+func (r *replay) assigned(a assignment) {
+	t := r.turns[a.generation]
+	if t == nil { // a static member's successor may share its generation
+		t = &turn{sent: map[Partition]int64{}, begun: map[Partition]map[int64]bool{}}
+		r.turns[a.generation] = t
+	}
+	for _, p := range a.partitions {
+		t.sent[p], r.holders[holding{a.consumer, p}] = -1, t
+		if t.begun[p] == nil {
+			t.begun[p] = map[int64]bool{}
+		}
+	}
+}
+
+func (r *replay) sent(c *Commit) {
+	r.Commits++
+	r.sentAt[c] = r.step
+	p := r.partition(c.Partition)
+	for p.prefix < len(p.log) && p.log[p.prefix].settled > 0 {
+		p.prefix++
+	}
+	if p.prefix < len(p.log) && p.log[p.prefix].offset < c.Offset {
+		r.violate(NoLoss, "the commit %v passes offset %d, which is not settled", *c, p.log[p.prefix].offset)
+	}
+
+	t := r.turns[c.Generation]
+	if t == nil || t.begun[c.Partition] == nil {
+		r.violate(NoRegression, "the commit %v is of a partition that is not assigned in its generation", *c)
+		return
+	}
+	if c.Offset < t.sent[c.Partition] && !r.rules.Rewound {
+		r.violate(NoRegression, "the commit %v follows one of offset %d", *c, t.sent[c.Partition])
+	}
+	t.sent[c.Partition] = c.Offset
+}
+
+func (r *replay) stored(c *Commit) {
+	if p := r.partition(c.Partition); c.Offset < p.stored && !r.rules.Rewound {
+		if r.sentAt[c] < p.storedAt {
+			r.LateCommits++
+		} else {
+			r.violate(NoRegression, "the commit %v was sent after offset %d was stored", *c, p.stored)
+		}
+	}
+	r.store(c.Ref)
+	if t := r.turns[c.Generation]; t != nil {
+		begun := t.begun[c.Partition]
+		t.open -= len(begun)
+		maps.DeleteFunc(begun, func(offset int64, _ bool) bool { return offset < c.Offset })
+		t.open += len(begun)
+	}
+}
+
+func (r *replay) store(ref Ref) {
+	p := r.partition(ref.Partition)
+	p.stored, p.storedAt = ref.Offset, r.step
+}
+
+func (r *replay) began(call *Call) {
+	if len(call.refs) == 0 {
+		r.violate(Batches, "a batch is empty")
+	}
+	highest, inCall := map[Partition]int64{}, map[*message]bool{}
+	for _, ref := range call.refs {
+		if before, ok := highest[ref.Partition]; ok && ref.Offset <= before {
+			r.violate(Batches, "%v follows offset %d in a batch", ref, before)
+		}
+		highest[ref.Partition] = ref.Offset
+		if r.partition(ref.Partition).storedAt == 0 {
+			r.violate(Pinned, "%v was delivered before its partition had a commit", ref)
+		}
+		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && !t.begun[ref.Partition][ref.Offset] {
+			t.begun[ref.Partition][ref.Offset] = true
+			t.open++
+			if r.WidestWindow = max(r.WidestWindow, t.open); r.rules.Window > 0 && t.open > r.rules.Window {
+				r.violate(Bounds, "with %v a member has begun %d uncommitted messages; the bound is %d", ref, t.open, r.rules.Window)
+			}
+		}
+		m := r.messages[ref]
+		if m == nil {
+			r.violate(Batches, "%v should not have been delivered", ref)
+			continue
+		}
+		if inCall[m] = true; m.lane != nil {
+			r.enterLane(call, ref, m, inCall)
+		}
+	}
+}
+
+func (r *replay) enterLane(call *Call, ref Ref, m *message, inCall map[*message]bool) {
+	if m.before != nil && m.before.settled == 0 && !inCall[m.before] {
+		r.violate(LaneOrder, "%v began before offset %d of its lane was settled", ref, m.before.offset)
+	}
+	if !call.whole {
+		return
+	}
+	if other := m.lane.calls[call.consumer]; other != nil && other != call {
+		r.violate(LaneOverlap, "%v began while another call had its lane", ref)
+	}
+	m.lane.calls[call.consumer] = call
+}
+
+func (r *replay) ended(call *Call) {
+	for _, ref := range call.refs {
+		if m := r.messages[ref]; m != nil && m.lane != nil && m.lane.calls[call.consumer] == call {
+			delete(m.lane.calls, call.consumer)
+		}
+	}
+}
+
+func (r *replay) settle(refs []Ref, cutShort bool) {
+	if !r.lastSettle.IsZero() {
+		r.LongestStall = max(r.LongestStall, r.now.Sub(r.lastSettle))
+	}
+	r.lastSettle = r.now
+	for _, ref := range refs {
+		m := r.messages[ref]
+		if m == nil {
+			continue // began has reported it
+		}
+		if m.settled++; m.settled > 1 {
+			if r.Repeated++; r.rules.Graceful {
+				r.violate(HandOver, "%v was settled twice", ref)
+			}
+		}
+		if m.lane != nil && !cutShort {
+			m.lane.lastWritten = m
+		}
+	}
+}
+
+func (r *replay) conclude() {
+	for _, t := range r.turns {
+		if t.open > 0 {
+			r.Unclean++
+		}
+	}
+	if bound := r.Unclean * r.rules.Window; r.rules.Window > 0 && r.LateCommits == 0 && r.Repeated > bound {
+		r.violate(Bounds, "%d messages were repeated; %d unclean generations allow %d", r.Repeated, r.Unclean, bound)
+	}
+	if !r.rules.Complete {
+		return
+	}
+	for id, p := range r.partitions {
+		for _, m := range p.log {
+			if m.settled == 0 {
+				r.Lost++
+				r.violate(Progress, "%v was never settled", Ref{id, m.offset})
+			}
+		}
+		if n := len(p.log); n > 0 && p.stored <= p.log[n-1].offset {
+			r.violate(Progress, "%v is committed at %d, short of its last message at %d", id, p.stored, p.log[n-1].offset)
+		}
+	}
+	for _, l := range r.lanes {
+		if r.rules.Fenced && l.lastWritten != nil && l.lastWritten != l.newest {
+			r.violate(LaneOrder, "a lane was left at offset %d, though it goes on to %d", l.lastWritten.offset, l.newest.offset)
+		}
+	}
+}

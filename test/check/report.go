@@ -1,0 +1,78 @@
+package check
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+)
+
+// A Guarantee is something that a run can violate.
+type Guarantee string
+
+// The five guarantees, and what Ordering and the start positions promise.
+const (
+	NoLoss       Guarantee = "no loss"
+	NoRegression Guarantee = "no regression"
+	Progress     Guarantee = "progress"
+	HandOver     Guarantee = "clean hand-over"
+	Bounds       Guarantee = "bounds"
+	Pinned       Guarantee = "start position"
+	Batches      Guarantee = "batches"
+	LaneOrder    Guarantee = "lane order"
+	LaneOverlap  Guarantee = "lane overlap"
+)
+
+// Lanes says which messages must keep their order.
+type Lanes int
+
+// The kinds of lane.
+const (
+	NoLanes Lanes = iota
+	PartitionLanes
+	KeyLanes
+)
+
+// Rules say what holds in a run, beyond what always does.
+type Rules struct {
+	Lanes Lanes
+	// Window, if set, is the most messages that a member may have begun and not
+	// committed. It also bounds the repeats for each generation that ended so.
+	Window int
+	// Complete says that faults have stopped and the consumers have caught up.
+	Complete bool
+	// Graceful says that every generation ended with a full drain.
+	Graceful bool
+	// Fenced says that no consumer was frozen, so each lane ends on its newest message.
+	Fenced bool
+	// Rewound says that a position was past the log end, so offsets may fall.
+	Rewound bool
+}
+
+// A Report is the result of a check.
+type Report struct {
+	Produced, Lost, Repeated int
+	Commits, LateCommits     int // LateCommits set a stored offset back
+	Unclean                  int // generations that ended with begun messages uncommitted
+	WidestWindow             int
+	LongestStall             time.Duration // between two settled batches, anywhere in the group
+
+	Violations map[Guarantee]int
+	first      map[Guarantee]string
+}
+
+func (r *Report) violate(g Guarantee, format string, args ...any) {
+	if r.Violations[g]++; r.Violations[g] == 1 {
+		r.first[g] = fmt.Sprintf(format, args...)
+	}
+}
+
+// Err describes the first violation of each guarantee, or is nil.
+func (r *Report) Err() error {
+	var errs []error
+	for _, g := range slices.Sorted(maps.Keys(r.first)) {
+		errs = append(errs, fmt.Errorf("violated %q %d times, first: %s", g, r.Violations[g], r.first[g]))
+	}
+	return errors.Join(errs...)
+}
