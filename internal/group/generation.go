@@ -32,15 +32,15 @@ type generation struct {
 	live    context.Context // ends, with the cause, when the generation is lost or closed
 	lose    context.CancelCauseFunc
 	revoked context.Context
-	revoke  context.CancelFunc
+	revoke  context.CancelCauseFunc
 	running sync.WaitGroup
 }
 
 // begin starts the heartbeat, settles the start positions and starts to fetch.
-func (m *Member) begin(ctx context.Context, partitions []record.Partition, notes map[string]note) (*generation, error) {
-	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: m.last}}
+func (m *Member) begin(ctx context.Context, number int32, partitions []record.Partition, notes map[string]note) (*generation, error) {
+	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: number}}
 	g.live, g.lose = context.WithCancelCause(context.Background())
-	g.revoked, g.revoke = context.WithCancel(context.Background())
+	g.revoked, g.revoke = context.WithCancelCause(context.Background())
 	g.running.Add(2)
 	go g.heartbeat()
 	go g.watchTopics(notes)
@@ -67,6 +67,9 @@ func (g *generation) Close() {
 		g.fetcher.Wait()
 		g.m.setFetcher(nil)
 	}
+	if g.m.nudge = 0; !errors.Is(context.Cause(g.revoked), kafka.RebalanceInProgress) {
+		g.m.nudge = g.assignment.Generation
+	}
 	if cause := context.Cause(g.live); !errors.Is(cause, errClosed) {
 		g.m.log.Warn("lost membership of the group; uncommitted messages will be delivered again", "generation", g.assignment.Generation, "error", cause)
 	}
@@ -76,7 +79,7 @@ func (g *generation) Close() {
 func (g *generation) react(err error) {
 	switch {
 	case errors.Is(err, kafka.RebalanceInProgress):
-		g.revoke()
+		g.revoke(err)
 	case errors.Is(err, kafka.IllegalGeneration), errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID):
 		g.lose(err)
 	}
@@ -121,7 +124,7 @@ func (g *generation) watchTopics(notes map[string]note) {
 		for name, topic := range layout {
 			if count := int32(len(topic.Leaders)); count != notes[name].partitions && (topic.Err == nil || topic.Missing()) {
 				g.m.log.Info("a topic's partitions have changed; rebalancing", "topic", name, "partitions", count)
-				g.revoke()
+				g.revoke(nil)
 				return
 			}
 		}

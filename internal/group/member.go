@@ -51,8 +51,11 @@ type Member struct {
 	coordinator atomic.Int32 // AnyBroker when it must be looked up
 	noMetadata  atomic.Bool  // the broker has refused commit metadata
 
-	id   string // kept across errors, or the group would wait for a ghost
-	last int32  // the generation of the last assignment
+	id string // kept across errors, or the group would wait for a ghost
+	// nudge goes into the subscription. A follower that rejoins with the same bytes
+	// starts no rebalance, so after a generation that no rebalance ended, this is
+	// its number: the next one then has any new partitions, and fences late commits.
+	nudge int32
 
 	mu      sync.Mutex
 	status  source.Status
@@ -141,12 +144,11 @@ func (m *Member) join(ctx context.Context) (*generation, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.last = joined.GenerationID
 	partitions, notes, err := decodeAssignment(synced.Assignments)
 	if err != nil {
 		return nil, err
 	}
-	return m.begin(ctx, partitions, m.history.learn(notes, layout))
+	return m.begin(ctx, joined.GenerationID, partitions, m.history.learn(notes, layout))
 }
 
 func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
@@ -154,7 +156,7 @@ func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
 		GroupID: m.cfg.Group, MemberID: m.id, GroupInstanceID: m.cfg.InstanceID, ProtocolType: "consumer",
 		SessionTimeoutMS: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMS: int32(m.cfg.RebalanceTimeout.Milliseconds()),
 	}
-	subscription := encodeSubscription(m.cfg.Topics, m.last)
+	subscription := encodeSubscription(m.cfg.Topics, m.nudge)
 	for _, balancer := range balancers {
 		request.Protocols = append(request.Protocols, joingroup.RequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
 	}

@@ -29,15 +29,12 @@ type subscription struct {
 	ours   bool
 }
 
-// encodeSubscription includes the member's last generation. A follower that
-// rejoins with the same bytes would start no rebalance, and so could not have
-// new partitions assigned.
-func encodeSubscription(topics []string, lastGeneration int32) []byte {
+func encodeSubscription(topics []string, nudge int32) []byte {
 	b := appendInt32([]byte{0, 0}, len(topics))
 	for _, topic := range topics {
 		b = appendText(b, topic)
 	}
-	return appendBytes(b, appendInt32([]byte(userDataTag), lastGeneration))
+	return appendBytes(b, appendInt32([]byte(userDataTag), nudge))
 }
 
 func decodeSubscription(data []byte) (s subscription, err error) {

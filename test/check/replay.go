@@ -170,7 +170,7 @@ func (r *replay) began(call *Call) {
 			r.violate(Batches, "%v follows offset %d in a batch", ref, before)
 		}
 		highest[ref.Partition] = ref.Offset
-		if r.partition(ref.Partition).storedAt == 0 {
+		if r.partition(ref.Partition).storedAt == 0 && !r.rules.Shared {
 			r.violate(Pinned, "%v was delivered before its partition had a commit", ref)
 		}
 		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && !t.begun[ref.Partition][ref.Offset] {

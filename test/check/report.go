@@ -48,6 +48,8 @@ type Rules struct {
 	Fenced bool
 	// Rewound says that a position was past the log end, so offsets may fall.
 	Rewound bool
+	// Shared says that other clients are in the group, whose commits are not recorded.
+	Shared bool
 }
 
 // A Report is the result of a check.

@@ -25,7 +25,7 @@ const (
 
 // Patience is how long a test waits for something that should happen. It is no
 // assertion about speed.
-const Patience = 60 * time.Second
+const Patience = 45 * time.Second
 
 // A Cluster is brokers, and an independent client to arrange and inspect them.
 type Cluster struct {
@@ -65,9 +65,9 @@ func NewFake(t testing.TB, opts ...kfake.Opt) *Cluster {
 }
 
 // Connect returns the cluster at addrs.
-func Connect(t testing.TB, addrs []string) *Cluster {
+func Connect(t testing.TB, addrs []string, opts ...kgo.Opt) *Cluster {
 	c := &Cluster{Addrs: addrs, t: t}
-	c.Client = c.NewClient(kgo.ProducerBatchCompression(kgo.NoCompression()))
+	c.Client = c.NewClient(append(opts, kgo.ProducerBatchCompression(kgo.NoCompression()))...)
 	c.Admin = kadm.NewClient(c.Client)
 	return c
 }

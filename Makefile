@@ -1,0 +1,37 @@
+LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+FUZZTIME ?= 5m
+SCHEDULES ?= 10000
+
+.PHONY: test test-kafka lint controls soak fuzz chaos bench
+
+# Every module, on an embedded broker. The root is also tested alone, with the
+# dependency versions that its users get.
+test:
+	go test -race -count=1 -skip TestSchedules work
+	go test -race -count=1 ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
+	GOWORK=off go test -count=1 ./...
+
+# The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
+test-kafka:
+	go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/install ./examples/... ./kqotel
+
+lint:
+	go vet work
+	$(LINT) run $$(go list -m -f '{{.Dir}}/...')
+
+controls:
+	KQBATCH_CONTROLS=1 go test -count=1 -v ./test/controls
+
+soak:
+	go test -count=1 -timeout 2h ./test/sim -run TestSchedules -v -rapid.checks=$(SCHEDULES) $(ARGS)
+
+fuzz:
+	go test ./internal/fetch -run '^$$' -fuzz FuzzResponse -fuzztime $(FUZZTIME)
+	go test ./internal/record -run '^$$' -fuzz FuzzRecords -fuzztime $(FUZZTIME)
+	go test ./internal/resume -run '^$$' -fuzz FuzzDecode -fuzztime $(FUZZTIME)
+
+chaos:
+	go run ./test/chaos $(ARGS)
+
+bench:
+	go run ./bench $(ARGS)

@@ -1,0 +1,92 @@
+//go:build unix
+
+package main
+
+import (
+	"context"
+	"errors"
+	"log"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+)
+
+// strikeConsumers spreads the kills, freezes and cuts over the run.
+func (r *chaos) strikeConsumers(ctx context.Context) error {
+	type fault func(ctx context.Context, slot int) error
+	dice := rand.New(rand.NewPCG(r.seed, 2))
+	faults := slices.Concat(slices.Repeat([]fault{r.kill}, r.kills), slices.Repeat([]fault{r.freeze}, r.freezes), slices.Repeat([]fault{r.cut}, r.cuts))
+	dice.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+	for i, strike := range faults {
+		if !r.at(ctx, i+1, len(faults)+1) {
+			break
+		}
+		if err := strike(ctx, dice.IntN(consumers)); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+// kill waits, for a while, until the group is at work: killing a consumer that is
+// waiting out the last rebalance would show little.
+func (r *chaos) kill(ctx context.Context, slot int) error {
+	r.farm.CatchUp()
+	settled := r.history.Count()
+	working, cancel := context.WithTimeout(ctx, 2*session)
+	defer cancel()
+	until(working, func() bool { r.farm.CatchUp(); return r.history.Count() > settled })
+	if err := r.live[slot].End(os.Kill); err != nil {
+		return err
+	}
+	return r.start(slot)
+}
+
+func (r *chaos) freeze(ctx context.Context, slot int) error {
+	err := r.live[slot].Signal(syscall.SIGSTOP)
+	sleep(ctx, session+time.Second)
+	return errors.Join(err, r.live[slot].Signal(syscall.SIGCONT))
+}
+
+func (r *chaos) cut(_ context.Context, slot int) error {
+	r.live[slot].Cut()
+	return nil
+}
+
+// strikeBrokers kills one broker at a time, once every replica is in sync again.
+func (r *chaos) strikeBrokers(ctx context.Context) error {
+	for i := range r.brokerKills {
+		var victim int32
+		if !r.at(ctx, 2*i+1, 2*r.brokerKills+1) || !until(ctx, func() (ok bool) { victim, ok = r.victim(ctx, i); return ok }) {
+			break
+		}
+		r.kafka.Kill(int(victim))
+		log.Printf("killed broker %d, %s", victim, []string{"a leader", "the coordinator"}[i%2])
+		sleep(ctx, 4*time.Second)
+		if err := r.kafka.Start(int(victim)); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func (r *chaos) victim(ctx context.Context, i int) (broker int32, ok bool) {
+	metadata, err := r.admin.Metadata(ctx, topic, "__consumer_offsets")
+	if err != nil || metadata.Topics.Error() != nil {
+		return 0, false
+	}
+	for _, t := range metadata.Topics {
+		for _, p := range t.Partitions {
+			if len(p.ISR) < 3 {
+				return 0, false
+			}
+		}
+	}
+	if i%2 == 0 {
+		return metadata.Topics[topic].Partitions[int32(i%partitions)].Leader, true
+	}
+	coordinator := r.admin.FindGroupCoordinators(ctx, group)[group]
+	return coordinator.NodeID, coordinator.Err == nil
+}

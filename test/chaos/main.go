@@ -1,0 +1,101 @@
+//go:build unix
+
+// Command chaos runs consumer processes against three Apache Kafka brokers on
+// loopback while it kills, freezes and disconnects them on a seeded schedule,
+// and checks every commit against the consumers' ledger.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/proc"
+	"github.com/kqbatch/kqbatch/test/sink"
+)
+
+const (
+	topic, group = "chaos", "chaos"
+	partitions   = 12
+	consumers    = 3
+	chunkSize    = 20
+	window       = 256
+	session      = 2 * time.Second
+)
+
+type options struct {
+	seed                              uint64
+	duration                          time.Duration
+	messages                          int
+	kills, brokerKills, freezes, cuts int
+	mode, skip                        string
+	ordering                          kqbatch.Ordering
+	sink                              sink.Plan
+}
+
+func parse() (o options, err error) {
+	flag.Uint64Var(&o.seed, "seed", 1, "seed of the schedule and of the sink's faults")
+	flag.DurationVar(&o.duration, "duration", 8*time.Minute, "time over which messages and faults are spread, an hour at most")
+	flag.IntVar(&o.messages, "messages", 1_000_000, "messages to produce")
+	flag.IntVar(&o.kills, "kills", 100, "consumer SIGKILLs")
+	flag.IntVar(&o.brokerKills, "broker-kills", 10, "broker SIGKILLs: a partition's leader and the coordinator in turn")
+	flag.IntVar(&o.freezes, "freezes", 15, "consumer SIGSTOPs, each past the session timeout")
+	flag.IntVar(&o.cuts, "cuts", 40, "cuts of a consumer's connections")
+	flag.StringVar(&o.mode, "mode", "mixed", "ordered, default, clamped or mixed")
+	flag.StringVar(&o.skip, "skip", "mixed", "SkipFinished: on, off or mixed")
+	flag.Float64Var(&o.sink.Stragglers, "stragglers", 0.002, "share of calls that take 1.5 s")
+	ordering := flag.String("ordering", "key", "none, partition or key")
+	flag.Parse()
+
+	o.sink.Seed, o.sink.Latency, o.sink.Straggle = o.seed, 10*time.Millisecond, 1500*time.Millisecond
+	o.sink.Errors, o.sink.Partial, o.sink.Poison = 0.01, 0.001, 0.0005
+	var known bool
+	o.ordering, known = map[string]kqbatch.Ordering{"none": kqbatch.Unordered, "partition": kqbatch.ByPartition, "key": kqbatch.ByKey}[*ordering]
+	switch {
+	case !known, !oneOf(o.mode, "ordered default clamped mixed"), !oneOf(o.skip, "on off mixed"):
+		return o, errors.New("-ordering, -mode or -skip has a value that -help does not list")
+	case o.duration <= 0 || o.duration > time.Hour || o.messages < 1 || o.messages > 20_000_000:
+		return o, errors.New("want a -duration up to 1h and 1 to 20000000 -messages")
+	}
+	return o, nil
+}
+
+func oneOf(value, choices string) bool { return slices.Contains(strings.Fields(choices), value) }
+
+func main() {
+	proc.RunIfChild()
+	o, err := parse()
+	if err != nil {
+		log.Fatal(err)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	ctx, cancel := context.WithTimeout(ctx, 2*o.duration+5*time.Minute)
+	err = run(ctx, o)
+	cancel()
+	if stop(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func (r *chaos) print(report check.Report) {
+	fmt.Printf("seed %d, mode %s, ordering %v, SkipFinished %s, stragglers %v\n", r.seed, r.mode, r.ordering, r.skip, r.sink.Stragglers)
+	fmt.Printf("faults:         %d consumer kills, %d freezes, %d cuts, %d broker kills\n", r.kills, r.freezes, r.cuts, r.brokerKills)
+	fmt.Printf("produced:       %d\n", report.Produced)
+	fmt.Printf("lost:           %d\n", report.Lost)
+	fmt.Printf("commits:        %d checked, %d ahead of the ledger\n", report.Commits, report.Violations[check.NoLoss])
+	fmt.Printf("regressions:    %d, and %d commits that landed late\n", report.Violations[check.NoRegression], report.LateCommits)
+	fmt.Printf("order:          %d out of order, %d overlapping\n", report.Violations[check.LaneOrder], report.Violations[check.LaneOverlap])
+	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
+	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
+	fmt.Printf("longest stall:  %v\n", report.LongestStall.Round(100*time.Millisecond))
+}

@@ -1,0 +1,82 @@
+//go:build unix
+
+package test
+
+import (
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kqbatch/kqbatch/internal/spans"
+	"github.com/kqbatch/kqbatch/test/proc"
+	"github.com/kqbatch/kqbatch/test/sink"
+)
+
+// spawn starts a consumer process, and returns what counts the settled messages.
+func (w *world) spawn(plan sink.Plan) (p *proc.Process, settled func() int) {
+	farm, err := proc.NewFarm(w.t.TempDir(), w.Addrs, w.cfg.Topic, w.history)
+	require.NoError(w.t, err)
+	w.t.Cleanup(farm.Close)
+	p, err = farm.Start(w.cfg, plan)
+	require.NoError(w.t, err)
+	return p, func() int { farm.CatchUp(); return w.history.Count() }
+}
+
+func TestAHeldBatchReturnsAfterSIGKILL(t *testing.T) {
+	inModes(t, func(t *testing.T, w *world) {
+		w.produce(0, 100)
+		p, settled := w.spawn(sink.Plan{HoldFirst: true})
+		w.until("the first batch runs", func() bool { settled(); return w.report().WidestWindow > 0 })
+		if !w.cfg.ManualCommit {
+			w.until("the later ones have finished", func() bool { return settled() == 90 })
+		}
+		w.commitStays(0)
+		require.NoError(t, p.End(os.Kill))
+		w.start(succeed)
+		w.caughtUp()
+	})
+}
+
+func TestSkipFinishedRepeatsOnlyTheHeldBatchAfterSIGKILL(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		skip     bool
+		repeated int
+	}{"on": {true, 0}, "off": {false, 2000}} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, 1)
+			w.cfg.SkipFinished = tc.skip
+			w.produce(0, 2010)
+			p, settled := w.spawn(sink.Plan{HoldFirst: true})
+			w.until("200 batches have finished", func() bool { return settled() == 2000 })
+			if tc.skip {
+				w.rangesReach(spans.Span{From: 10, To: 2010})
+			}
+			require.NoError(t, p.End(os.Kill))
+
+			var delivered list[int]
+			w.start(sizes(&delivered))
+			w.caughtUp()
+			assert.Equal(t, tc.repeated, w.report().Repeated)
+			assert.Equal(t, 1+tc.repeated/10, delivered.len())
+		})
+	}
+}
+
+func TestAFrozenConsumersLateWorkCommitsNothing(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 1000)
+	p, settled := w.spawn(sink.Plan{Latency: 500 * time.Millisecond, Deaf: true})
+	w.until("it works", func() bool { return settled() > 0 })
+	require.NoError(t, p.Signal(syscall.SIGSTOP))
+	w.start(succeed)
+	w.caughtUp()
+	require.NoError(t, p.Signal(syscall.SIGCONT))
+	w.holds("the offset stays", 2*time.Second, func() bool { return w.committed() == 1000 })
+	require.NoError(t, p.End(syscall.SIGTERM))
+	assert.EqualValues(t, 1000, w.committed())
+}

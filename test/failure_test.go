@@ -1,0 +1,239 @@
+package test
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/tap"
+)
+
+var errSink = errors.New("the sink is down")
+
+func fail(context.Context, batch) error { return errSink }
+
+func TestAFailedBatchIsRetriedThenHandled(t *testing.T) {
+	inModes(t, func(t *testing.T, w *world) {
+		w.cfg.MaxRetry, w.cfg.RetryInterval = 2, 1
+		w.produce(0, 10)
+		var (
+			calls  list[time.Time]
+			failed list[kqbatch.Failure]
+		)
+		w.start(func(context.Context, batch) error { calls.add(time.Now()); return errSink }, w.handler(&failed), kqbatch.WithBackoff(nil))
+		w.caughtUp()
+		require.Equal(t, 3, calls.len())
+		assert.GreaterOrEqual(t, calls.all()[2].Sub(calls.all()[0]), 2*time.Second)
+		require.Equal(t, 10, failed.len())
+		assert.Same(t, errSink, failed.all()[0].Err)
+		assert.Zero(t, w.logs.count("drops failed batches"))
+	})
+}
+
+func TestErrorConcurrencyBoundsHandlerCallsAndTheyHoldTheCommit(t *testing.T) {
+	for name, tc := range map[string]struct{ set, want int }{"serial": {0, 1}, "four": {4, 4}} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, 1)
+			w.cfg.ErrorConcurrency = tc.set
+			w.produce(0, 10)
+			var handlers gauge
+			release := make(chan struct{})
+			w.start(fail, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) {
+				handlers.add(1)
+				defer handlers.add(-1)
+				<-release
+				w.settle(m)
+			}))
+			w.until("the handlers run", func() bool { return handlers.add(0) == tc.want })
+			w.commitStays(0)
+			close(release)
+			w.caughtUp()
+			assert.Equal(t, tc.want, handlers.add(0))
+		})
+	}
+}
+
+func TestWithoutAHandlerAFailedBatchIsLoggedAndDropped(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Name = "billing\nline"
+	w.produce(0, 10)
+	w.start(func(_ context.Context, msgs batch) error { w.settle(msgs...); return errSink })
+	w.caughtUp()
+	assert.Equal(t, 1, w.logs.count("this configuration drops failed batches"))
+	assert.Regexp(t, `ERROR.*dropping failed messages.*name="billing\\nline".*`+w.cfg.Topic+`/0 0-9.*the sink is down`, w.logs.String())
+	assert.Zero(t, w.logs.count("payload"))
+}
+
+func TestAPanickingHandlerStillSettles(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	w.start(fail, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) {
+		if w.settle(m); m.Offset%2 == 0 {
+			runtime.Goexit()
+		}
+		panic("in the handler")
+	}))
+	w.caughtUp()
+	assert.Equal(t, 10, w.logs.count("the error handler panicked"))
+}
+
+func TestAPanicHoldsTheCommitAndRunsAgain(t *testing.T) {
+	inModes(t, func(t *testing.T, w *world) {
+		w.produce(0, 50)
+		var (
+			attempts atomic.Int32
+			failed   list[kqbatch.Failure]
+		)
+		m := w.start(func(_ context.Context, msgs batch) error {
+			if msgs[0].Offset > 0 {
+				return nil
+			}
+			if attempts.Add(1)%2 == 0 {
+				runtime.Goexit()
+			}
+			panic("in the processor")
+		}, w.handler(&failed))
+		w.until("it has run again, though MaxRetry is 0", func() bool { return attempts.Load() > 3 })
+		w.commitStays(0)
+		m.stop()
+		assert.EqualValues(t, 0, w.committed())
+		assert.Zero(t, failed.len())
+		assert.Regexp(t, `ProcessBatch panicked.*in the processor.*failure_test.go`, w.logs.String())
+
+		w.start(succeed)
+		w.caughtUp()
+	}, "clamped", "ordered")
+}
+
+func TestInDefaultModeAPanicIsHandledAndEarnsNoCommit(t *testing.T) {
+	inModes(t, func(t *testing.T, w *world) {
+		w.cfg.MaxRetry = 5
+		w.produce(0, 20)
+		var failed list[kqbatch.Failure]
+		m := w.start(func(_ context.Context, msgs batch) error {
+			if msgs[0].Offset == 10 {
+				panic("in the processor")
+			}
+			return nil
+		}, w.handler(&failed))
+		w.settled(20)
+		w.commitStays(10)
+		var panicked *kqbatch.PanicError
+		require.ErrorAs(t, failed.all()[0].Err, &panicked)
+		assert.Equal(t, "in the processor", panicked.Value)
+		assert.Contains(t, string(panicked.Stack), "failure_test.go")
+		assert.EqualValues(t, 1, m.Stats().Totals.Panics)
+
+		w.produce(0, 10)
+		w.caughtUp()
+	}, "default")
+}
+
+func TestInDefaultModeConstantPanicsDoNotStall(t *testing.T) {
+	inModes(t, func(_ *testing.T, w *world) {
+		w.cfg.CommitWindow, w.rules.Window = 3, 30
+		w.produce(0, 200)
+		w.start(func(context.Context, batch) error { panic("always") }, w.handler(new(list[kqbatch.Failure])))
+		w.settled(200)
+	}, "default")
+}
+
+func TestWithPanicAsErrorAPanicIsRetriedThenGivenUp(t *testing.T) {
+	inModes(t, func(t *testing.T, w *world) {
+		w.cfg.MaxRetry = 1
+		w.produce(0, 10)
+		var failed list[kqbatch.Failure]
+		w.start(func(context.Context, batch) error { panic("always") }, w.deadLetters(&failed), kqbatch.WithPanicAsError())
+		w.caughtUp()
+		assert.ErrorAs(t, failed.all()[0].Err, new(*kqbatch.PanicError))
+		assert.Equal(t, 2, failed.all()[0].Attempts)
+	})
+}
+
+func TestAFetchErrorIsLoggedOnceAndRetried(t *testing.T) {
+	w := newWorld(t, 1)
+	m := w.start(succeed)
+	m.owns(1)
+	m.On(kmsg.Fetch, tap.Fault{Cut: true})
+	before := m.Count(kmsg.Fetch)
+	w.until("it has retried", func() bool { return m.Count(kmsg.Fetch) > before+5 })
+	assert.Equal(t, 1, w.logs.count("fetch failed"))
+	m.Inject(nil)
+	w.produce(0, 10)
+	w.caughtUp()
+}
+
+func TestAHandledBatchDoesNotPassAHeldOne(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 20)
+	hold, release := holding(0)
+	var failed list[kqbatch.Failure]
+	w.start(func(ctx context.Context, msgs batch) error {
+		if msgs[0].Offset == 10 {
+			return errSink
+		}
+		return hold(ctx, msgs)
+	}, w.handler(&failed))
+	w.settled(10)
+	w.commitStays(0)
+	release()
+	w.caughtUp()
+}
+
+func TestContextCanceledFromAProcessorIsAnOrdinaryFailure(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	var failed list[kqbatch.Failure]
+	w.start(func(context.Context, batch) error { return context.Canceled }, w.handler(&failed))
+	w.caughtUp()
+	assert.Equal(t, 10, failed.len())
+}
+
+func TestProcessTimeoutIsAnOrdinaryFailureAndRetriesDoNotOverlap(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.ProcessTimeout, w.cfg.MaxRetry = 20*time.Millisecond, 2
+	w.produce(0, 10)
+	var (
+		running gauge
+		failed  list[kqbatch.Failure]
+	)
+	w.start(func(ctx context.Context, _ batch) error {
+		running.add(1)
+		defer running.add(-1)
+		<-ctx.Done()
+		time.Sleep(100 * time.Millisecond)
+		return kqbatch.Permanent(ctx.Err())
+	}, w.deadLetters(&failed), kqbatch.WithBisect(5))
+	w.caughtUp()
+	assert.Equal(t, 1, running.add(0))
+	assert.Equal(t, 3, failed.all()[0].Attempts)
+	assert.ErrorIs(t, failed.all()[0].Err, context.DeadlineExceeded)
+}
+
+func TestBackoffSeesEachAttemptAndItsError(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.MaxRetry = kqbatch.RetryForever
+	w.produce(0, 10)
+	var attempts list[int]
+	w.start(func(context.Context, batch) error {
+		if attempts.len() < 4 {
+			return errSink
+		}
+		return nil
+	}, kqbatch.WithBackoff(func(attempt int, err error) time.Duration {
+		assert.ErrorIs(t, err, errSink)
+		attempts.add(attempt)
+		return 0
+	}))
+	w.caughtUp()
+	assert.Equal(t, []int{1, 2, 3, 4}, attempts.all())
+}

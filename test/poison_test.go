@@ -1,0 +1,254 @@
+package test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/rig"
+)
+
+var errPoison = kqbatch.Permanent(errors.New("a bad row"))
+
+func naming(msgs batch, err error, offsets ...int64) *kqbatch.BatchError {
+	var failures kqbatch.BatchError
+	for _, m := range msgs {
+		if slices.Contains(offsets, m.Offset) {
+			failures.Add(m, err)
+		}
+	}
+	return &failures
+}
+
+// Each case is one batch, with the keys "ababa-", whose first call answers as given.
+func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
+	t.Parallel()
+	all := []int64{0, 1, 2, 3, 4, 5}
+	for name, tc := range map[string]struct {
+		ordering     kqbatch.Ordering
+		answer       func(batch) error
+		again, given []int64
+	}{
+		"a nil BatchError":   {0, func(batch) error { return (*kqbatch.BatchError)(nil) }, nil, nil},
+		"an empty one":       {0, func(batch) error { return fmt.Errorf("bulk: %w", &kqbatch.BatchError{}) }, nil, nil},
+		"named messages":     {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},
+		"a permanent one":    {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), naming(b, errSink, 2)) }, []int64{2}, []int64{1}},
+		"all named for good": {0, func(b batch) error { return kqbatch.Permanent(naming(b, errSink, 1, 2)) }, nil, []int64{1, 2}},
+		"a permanent batch":  {0, func(batch) error { return errPoison }, nil, all},
+		"another error too":  {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), errSink) }, all, nil},
+		"a stranger":         {0, func(batch) error { return naming(batch{{Offset: 1}}, errPoison, 1) }, all, nil},
+		"ByKey":              {kqbatch.ByKey, func(b batch) error { return naming(b, errSink, 2) }, []int64{2, 4}, nil},
+		"ByKey, for good":    {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0) }, []int64{2, 4}, []int64{0}},
+		"ByKey, in turn":     {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0, 4) }, []int64{2, 4}, []int64{0}},
+		"ByPartition":        {kqbatch.ByPartition, func(b batch) error { return naming(b, errSink, 3) }, []int64{3, 4, 5}, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, 1)
+			w.cfg.Ordering, w.cfg.MaxRetry, w.cfg.ChunkSize, w.rules.Graceful = tc.ordering, 1, 6, true
+			w.keyed("ababa-")
+			var (
+				calls  list[[]int64]
+				failed list[kqbatch.Failure]
+			)
+			w.start(func(_ context.Context, msgs batch) error {
+				if calls.add(offsets(msgs)) > 1 {
+					return nil
+				}
+				w.settle(slices.DeleteFunc(slices.Clone(msgs), func(m kafka.Message) bool {
+					return slices.Contains(tc.again, m.Offset) || slices.Contains(tc.given, m.Offset)
+				})...)
+				return tc.answer(msgs)
+			}, w.deadLetters(&failed), kqbatch.WithFlushInterval(time.Hour))
+			w.caughtUp()
+			assert.Equal(t, tc.again, slices.Concat(append([][]int64{nil}, calls.all()[1:]...)...))
+			assert.Equal(t, tc.given, failedOffsets(&failed))
+			assert.Equal(t, name == "a stranger", w.logs.count("which is not in the batch") == 1)
+		})
+	}
+}
+
+// poisoned fails any batch that has one of the offsets, and names none.
+func poisoned(calls *atomic.Int32, err error, bad ...int64) process {
+	return func(_ context.Context, msgs batch) error {
+		if calls.Add(1); slices.ContainsFunc(msgs, func(m kafka.Message) bool { return slices.Contains(bad, m.Offset) }) {
+			return err
+		}
+		return nil
+	}
+}
+
+func TestBisectionIsolatesOneBadMessageIn200(t *testing.T) {
+	t.Parallel()
+	for _, bad := range []int64{0, 77, 199} {
+		t.Run(fmt.Sprint(bad), func(t *testing.T) {
+			w := newWorld(t, 1)
+			w.cfg.ChunkSize, w.cfg.Ordering, w.rules.Graceful, w.rules.Fenced = 200, kqbatch.ByPartition, true, true
+			w.produce(0, 200)
+			var (
+				calls  atomic.Int32
+				failed list[kqbatch.Failure]
+			)
+			w.start(poisoned(&calls, errPoison, bad), w.deadLetters(&failed), kqbatch.WithBisect(1), kqbatch.WithFlushInterval(time.Hour))
+			w.caughtUp()
+			assert.Equal(t, []int64{bad}, failedOffsets(&failed))
+			assert.LessOrEqual(t, calls.Load(), int32(17))
+			t.Log(calls.Load(), "calls")
+		})
+	}
+}
+
+func TestABrokenSchemaStallsInsteadOfFillingTheDeadLetters(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.MaxRetry = kqbatch.RetryForever
+	w.produce(0, 10)
+	var (
+		mended atomic.Bool
+		calls  list[int]
+		failed list[kqbatch.Failure]
+	)
+	w.start(func(_ context.Context, msgs batch) error {
+		if calls.add(len(msgs)); !mended.Load() {
+			return errPoison
+		}
+		return nil
+	}, w.deadLetters(&failed), kqbatch.WithBisect(2), kqbatch.WithFlushInterval(time.Hour))
+	w.until("the rest is retried whole", func() bool { return calls.len() > 12 })
+	assert.Equal(t, 8, calls.all()[12])
+	w.commitStays(0)
+	mended.Store(true)
+	w.caughtUp()
+	assert.Equal(t, []int64{0, 1}, failedOffsets(&failed))
+}
+
+func TestAnOrdinaryErrorIsNeverBisected(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.MaxRetry = 2
+	w.produce(0, 10)
+	var calls atomic.Int32
+	w.start(poisoned(&calls, errSink, 3), w.deadLetters(new(list[kqbatch.Failure])), kqbatch.WithBisect(5))
+	w.caughtUp()
+	assert.EqualValues(t, 3, calls.Load())
+}
+
+func TestADeadLetterFunctionGatesTheCommitAndTheHandler(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	var (
+		attempts atomic.Int32
+		up       atomic.Bool
+		handled  list[kqbatch.Failure]
+	)
+	w.start(fail, w.handler(&handled), kqbatch.WithDeadLetter(func(_ context.Context, failures []kqbatch.Failure) error {
+		assert.EqualValues(t, 9, failures[9].Message.Offset)
+		clear(failures)
+		switch {
+		case attempts.Add(1) == 1:
+			panic("in the store")
+		case !up.Load():
+			return kqbatch.Permanent(errSink)
+		}
+		return nil
+	}))
+	w.until("it is retried", func() bool { return attempts.Load() > 3 })
+	w.commitStays(0)
+	assert.Zero(t, handled.len())
+	up.Store(true)
+	w.caughtUp()
+	assert.Equal(t, 10, handled.len())
+}
+
+// condemn fails for good. The tests that use it check the dead-letter topic themselves.
+func (w *world) condemn(err error) process {
+	return func(_ context.Context, msgs batch) error { w.settle(msgs...); return kqbatch.Permanent(err) }
+}
+
+func TestDeadLetterRecordsHaveFormatVersion1(t *testing.T) {
+	w := newWorld(t, 2)
+	topic := w.Topic(1)
+	w.send(&kgo.Record{Topic: w.cfg.Topic, Partition: 1, Key: []byte{}, Headers: []kgo.RecordHeader{{Key: "trace", Value: []byte("t")}, {Key: "nil"}}})
+	w.start(w.condemn(errors.New("x"+strings.Repeat("é", 600))), kqbatch.WithDeadLetterTopic(" "+topic))
+	w.caughtUp()
+	records := w.Read(topic)
+	require.Len(t, records, 1)
+	assert.Equal(t, []byte{}, records[0].Key)
+	assert.Nil(t, records[0].Value)
+	assert.Equal(t, []kgo.RecordHeader{
+		{Key: "trace", Value: []byte("t")}, {Key: "nil"},
+		{Key: "kqbatch-dlq-version", Value: []byte("1")},
+		{Key: "kqbatch-dlq-topic", Value: []byte(w.cfg.Topic)},
+		{Key: "kqbatch-dlq-partition", Value: []byte("1")},
+		{Key: "kqbatch-dlq-offset", Value: []byte("0")},
+		{Key: "kqbatch-dlq-error", Value: []byte("x" + strings.Repeat("é", 511))},
+		{Key: "kqbatch-dlq-attempts", Value: []byte("1")},
+	}, records[0].Headers)
+}
+
+func TestAnOversizedDeadLetterHoldsTheCommitUntilTheTopicTakesIt(t *testing.T) {
+	w := newWorld(t, 1)
+	topic := w.Topic(1, "max.message.bytes=1000")
+	records := w.records(0, 10)
+	records[4].Value = make([]byte, 5000)
+	w.send(records...)
+	m := w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
+	w.logged("over the topic's max.message.bytes")
+	w.commitStays(0)
+	limit := "100000"
+	_, err := w.Admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "max.message.bytes", Value: &limit}}, topic)
+	require.NoError(t, err)
+	w.caughtUp()
+	assert.Len(t, w.Read(topic), 10, "the others are stored once")
+	assert.EqualValues(t, 10, m.Stats().Totals.DeadLetters)
+}
+
+func TestAnOutageOfTheSinkAndTheDeadLetterTopicLosesNothing(t *testing.T) {
+	w := newWorld(t, 1)
+	outage := 2 * time.Second
+	if rig.Real() {
+		outage = 30 * time.Second
+	}
+	w.cfg.MaxRetry = 2
+	w.produce(0, 500)
+	var (
+		up      atomic.Bool
+		written list[int64]
+		topic   = rig.Name()
+	)
+	w.start(func(_ context.Context, msgs batch) error {
+		if !up.Load() {
+			w.settle(msgs...)
+			return errSink
+		}
+		written.add(offsets(msgs)...)
+		return nil
+	}, kqbatch.WithDeadLetterTopic(topic))
+	w.commitReaches(0)
+	w.holds("nothing is committed", outage, func() bool { return w.committed() == 0 })
+	up.Store(true)
+	require.NoError(t, rig.CreateTopic(t.Context(), w.Admin, topic, 1))
+	w.caughtUp()
+
+	var want, got []string
+	for offset := range 500 {
+		want = append(want, fmt.Sprint(offset))
+	}
+	for _, offset := range written.all() {
+		got = append(got, fmt.Sprint(offset))
+	}
+	for _, r := range w.Read(topic) {
+		got = append(got, string(r.Headers[3].Value))
+	}
+	assert.ElementsMatch(t, want, got)
+	assert.Equal(t, 420, written.len(), "only the 8 batches that were running are dead letters")
+}

@@ -1,0 +1,127 @@
+package test
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/rig"
+	"github.com/kqbatch/kqbatch/test/tap"
+)
+
+func (w *world) producer() (*kqbatch.Producer, *tap.Tap) {
+	relay := tap.New("producer", w.history, new(net.Dialer).DialContext)
+	w.t.Cleanup(relay.Close)
+	return kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, Dial: relay.Dial}).NewProducer(w.cfg.Topic), relay
+}
+
+func TestPushSendsJSONInOrderAndCloseFlushes(t *testing.T) {
+	w := newWorld(t, 1)
+	p, _ := w.producer()
+	for i := range 1000 {
+		require.NoError(t, p.Push(t.Context(), map[string]int{"n": i}))
+	}
+	require.ErrorContains(t, p.Push(t.Context(), func() {}), "unsupported type")
+	require.NoError(t, p.Close())
+	require.NoError(t, p.Close())
+	require.ErrorContains(t, p.Push(t.Context(), 1), "closed")
+	require.ErrorContains(t, p.Send(t.Context(), kafka.Message{}), "closed")
+	records := w.Read(w.cfg.Topic)
+	require.Len(t, records, 1000)
+	for i, r := range records {
+		require.Equal(t, fmt.Sprintf(`{"n":%d}`, i), string(r.Value))
+	}
+}
+
+func TestThePushQueueIsBounded(t *testing.T) {
+	w := newWorld(t, 1)
+	p, relay := w.producer()
+	hold := make(chan struct{})
+	relay.On(kmsg.Produce, tap.Fault{Hold: hold})
+	expired, cancel := context.WithCancel(t.Context())
+	cancel()
+	value, pushed := strings.Repeat("x", 900<<10), 0
+	for ; p.Push(expired, value) == nil; pushed++ {
+		require.Less(t, pushed, 100)
+	}
+	assert.Equal(t, 36, pushed, "32 MiB")
+	close(hold)
+	require.NoError(t, p.Close())
+	assert.EqualValues(t, pushed, w.Ends(w.cfg.Topic)[0])
+}
+
+func TestCloseReportsWhatWasNotDelivered(t *testing.T) {
+	w := newWorld(t, 1, "max.message.bytes=1000")
+	p, _ := w.producer()
+	for _, v := range []string{"small", strings.Repeat("x", 2000), "small"} {
+		require.NoError(t, p.Push(t.Context(), v))
+	}
+	err := p.Close()
+	require.ErrorIs(t, err, kafka.MessageSizeTooLarge)
+	assert.ErrorContains(t, err, "1 pushed messages were not delivered")
+	assert.Len(t, w.Read(w.cfg.Topic), 2)
+}
+
+func TestSendPassesConsumedMessagesOnAndPlacesKeysAsJavaDoes(t *testing.T) {
+	w := newWorld(t, 5)
+	p, _ := w.producer()
+	var senders sync.WaitGroup
+	for i := range 40 {
+		senders.Go(func() {
+			assert.NoError(t, p.Send(t.Context(), kafka.Message{Topic: "elsewhere", Partition: 9, Offset: 9, Key: fmt.Append(nil, i)}))
+		})
+	}
+	senders.Wait()
+	records := w.Read(w.cfg.Topic)
+	require.Len(t, records, 40)
+	java := kgo.StickyKeyPartitioner(nil).ForTopic(w.cfg.Topic)
+	for _, r := range records {
+		assert.EqualValues(t, java.Partition(r, 5), r.Partition)
+	}
+	require.NoError(t, p.Close())
+}
+
+func TestSendAsksForAllAcksAndRetriesOnlyWhatCanSucceed(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 1)
+	p, _ := w.producer()
+	defer p.Close()
+	allAcks := func(r kmsg.Request) bool { return r.(*kmsg.ProduceRequest).Acks == -1 }
+	passing := w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.NotEnoughReplicas, Count: 2, When: allAcks})
+	require.NoError(t, p.Send(t.Context(), kafka.Message{}))
+	assert.Equal(t, 2, passing.Hits())
+
+	require.NoError(t, w.Fake.MoveTopicPartition(w.cfg.Topic, 0, (w.Fake.LeaderFor(w.cfg.Topic, 0)+1)%3))
+	require.NoError(t, p.Send(t.Context(), kafka.Message{}))
+
+	w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.TopicAuthorizationFailed})
+	require.ErrorIs(t, p.Send(t.Context(), kafka.Message{}), kafka.TopicAuthorizationFailed)
+	assert.EqualValues(t, 2, w.Ends(w.cfg.Topic)[0])
+}
+
+func TestSendToAMissingTopicNamesTheCause(t *testing.T) {
+	w := newWorld(t, 0)
+	p, relay := w.producer()
+	defer p.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	result := make(chan error)
+	go func() { result <- p.Send(ctx, kafka.Message{Time: time.Now()}) }()
+	w.until("it has retried", func() bool { return relay.Count(kmsg.Metadata) > 8 })
+	cancel()
+	err := <-result
+	require.ErrorIs(t, err, kafka.UnknownTopicOrPartition)
+	assert.ErrorIs(t, err, context.Canceled)
+}

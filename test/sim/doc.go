@@ -1,0 +1,7 @@
+// Package sim runs the real consumer against kfake on a fake clock and an
+// in-memory network, through schedules that rapid generates.
+//
+// A seed fixes the configuration, the schedule and the sink's faults. It does
+// not fix how Go schedules the goroutines that wake at one instant, so a failure
+// that depends on that can take several runs of its seed to return.
+package sim

@@ -1,0 +1,178 @@
+package sim
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"pgregory.net/rapid"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/sink"
+	"github.com/kqbatch/kqbatch/test/tap"
+)
+
+var (
+	tries = flag.Int("tries", 1, "runs of each schedule")
+	only  = flag.String("only", "", "fail only on this guarantee; for the negative controls")
+)
+
+func TestSchedules(t *testing.T) {
+	tally := map[string]int{}
+	rapid.Check(t, func(rt *rapid.T) {
+		p := drawPlan(rt)
+		var report check.Report
+		for range *tries {
+			var (
+				err error
+				log strings.Builder // one handler writes it, under its lock
+			)
+			synctest.Test(t, func(*testing.T) { report, err = run(p, &log) })
+			if err = errors.Join(err, report.Err()); err != nil && strings.Contains(err.Error(), *only) {
+				*tries = max(*tries, 30) // so that a race comes back while rapid shrinks
+				rt.Logf("%v\nplan: %+v\n%s", err, p, &log)
+				rt.Fatal("a guarantee is broken")
+			}
+		}
+		tally[p.Mode]++
+		tally[p.Config.Ordering.String()]++
+		tally["messages"] += report.Produced
+		tally["commits"] += report.Commits
+		tally["late commits"] += report.LateCommits
+		tally["unclean generations"] += report.Unclean
+		for name, on := range map[string]bool{"graceful": p.Graceful, "SkipFinished": p.Config.SkipFinished} {
+			if on {
+				tally[name]++
+			}
+		}
+	})
+	t.Log(tally)
+}
+
+func run(p plan, log io.Writer) (report check.Report, err error) {
+	w := newWorld(p, log)
+	defer w.close()
+	w.placeLeaders(0)
+	w.write(w.producer, 0, 15, p.Config.Offset == "first")
+	first := w.join(p.Config.SkipFinished)
+	// From the moment a consumer says that it has the partitions, "last" is fixed.
+	if p.Config.Offset == "last" && !within(time.Minute, func() bool { return len(first.Stats().Partitions) == p.Partitions }) {
+		return report, errors.New("the first consumer never had every partition")
+	}
+	for _, s := range p.Steps {
+		time.Sleep(s.After)
+		w.log.Info(string(s.Action), "target", s.Target)
+		w.do(s)
+	}
+
+	// The faults run their course, and then the consumers must catch up unaided.
+	time.Sleep(time.Until(w.quietAt))
+	for _, m := range w.live {
+		m.tap.Inject(nil)
+		m.sink.Calm.Store(true)
+		m.Resume()
+	}
+	if len(w.live) == 0 {
+		w.join(p.Config.SkipFinished).sink.Calm.Store(true)
+	}
+	if p.Mode == "default" && p.Sink.Panics > 0 && !p.PanicAsErr { // a panic earns no commit of its own
+		for partition := range p.Partitions {
+			w.write(w.producer, partition, 1, true)
+		}
+	}
+	if !within(5*time.Minute, w.caughtUp) {
+		err = errors.New(`violated "progress": the lag never reached 0`)
+		for _, m := range w.live {
+			w.log.Info("stuck", "stats", fmt.Sprintf("%+v", m.Stats()), "health", m.Healthy())
+		}
+	}
+	for _, m := range w.live {
+		if stopErr := m.stop(time.Minute); p.Graceful {
+			err = errors.Join(err, stopErr)
+		}
+	}
+	w.background.Wait()
+
+	window := p.Config.CommitWindow
+	if p.Mode == "clamped" {
+		window = 1
+	} else if p.Config.Ordering == kqbatch.ByKey {
+		window++
+	}
+	return w.history.Check(check.Rules{
+		Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,
+	}), err
+}
+
+func (w *world) do(s step) {
+	switch s.Action {
+	case produce:
+		w.write(w.producer, s.Target, s.Count, true)
+	case transact:
+		// kfake omits the aborted list from a response that reaches its size limit.
+		commit := s.Target%2 == 0 || w.Config.BufferBytes > 0
+		must(w.txn.BeginTransaction())
+		w.write(w.txn, s.Target/2, s.Count, commit)
+		must(w.txn.EndTransaction(context.Background(), kgo.TransactionEndTry(commit)))
+	case moveLeaders:
+		w.placeLeaders(s.Target)
+	case moveCoordinator:
+		w.fake.RehashCoordinators()
+	case join:
+		if len(w.live) < 3 {
+			w.join(s.Skip)
+		}
+	default:
+		if len(w.live) == 0 {
+			w.join(s.Skip)
+			return
+		}
+		// Give the fault some work to hit.
+		w.write(w.producer, s.Target, s.Count, true)
+		w.strike(w.live[s.Target%len(w.live)], s)
+	}
+}
+
+func (w *world) strike(m *member, s step) {
+	commits := kmsg.OffsetCommit
+	if end := time.Now().Add(s.For + time.Second); end.After(w.quietAt) {
+		w.quietAt = end
+	}
+	switch s.Action {
+	case leave:
+		time.Sleep(s.For / 10)
+		w.remove(m)
+		w.background.Go(func() { _ = m.stop(30 * time.Second) }) // the checkers judge the drain
+	case crash:
+		time.Sleep(s.For / 10)
+		w.remove(m)
+		m.crash()
+	case pause:
+		m.Pause()
+		time.AfterFunc(s.For, m.Resume)
+	case cut:
+		m.tap.Cut()
+	case isolate:
+		m.fault(s.For, nil, tap.Fault{DropRequest: true})
+	case loseCommits:
+		m.fault(s.For, &commits, tap.Fault{DropRequest: true})
+	case loseAnswers:
+		m.fault(s.For, &commits, tap.Fault{DropResponse: true})
+	case lateCommits:
+		m.fault(time.Second, &commits, tap.Fault{Delay: s.For})
+	case refuseCommits:
+		m.fault(s.For, &commits, tap.Fault{Refuse: kerr.NotCoordinator.Code})
+	default:
+		panic(s.Action)
+	}
+}

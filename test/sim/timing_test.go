@@ -1,0 +1,93 @@
+package sim
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/tap"
+)
+
+// The promises about time are tested here, where the clock is fake and so exact.
+
+// withDefaults runs a test on a consumer that has the default configuration and has joined.
+func withDefaults(t *testing.T, test func(*testing.T, *world, *member)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(plan{Partitions: 3, Config: kqbatch.Config{Topic: topic, Group: "g"}}, t.Output())
+		defer w.close()
+		m := w.join(false)
+		time.Sleep(5 * time.Second)
+		require.Len(t, m.Stats().Partitions, 3)
+		test(t, w, m)
+	})
+}
+
+func TestALoneMessageIsHandledWithinFlushIntervalAnd600ms(t *testing.T) {
+	withDefaults(t, func(t *testing.T, w *world, _ *member) {
+		for i := range 10 {
+			time.Sleep(time.Duration(i) * 73 * time.Millisecond)
+			w.write(w.producer, i, 1, true)
+			time.Sleep(999 * time.Millisecond)
+			require.Equal(t, i, w.history.Count())
+			time.Sleep(601 * time.Millisecond)
+			require.Equal(t, i+1, w.history.Count())
+		}
+	})
+}
+
+func TestStopOnAnIdleTopicTakesUnderASecond(t *testing.T) {
+	withDefaults(t, func(t *testing.T, _ *world, m *member) {
+		assert.NoError(t, m.stop(100*time.Millisecond))
+	})
+}
+
+func TestStopReturnsAtItsDeadlineWhenTheNetworkDropsEverything(t *testing.T) {
+	withDefaults(t, func(t *testing.T, _ *world, m *member) {
+		m.fault(time.Hour, nil, tap.Fault{DropRequest: true})
+		began := time.Now()
+		require.ErrorIs(t, m.stop(2*time.Second), context.DeadlineExceeded)
+		assert.Equal(t, 2*time.Second, time.Since(began))
+	})
+}
+
+func TestAFailedFetchIsRetriedWithinASecond(t *testing.T) {
+	withDefaults(t, func(t *testing.T, _ *world, m *member) {
+		fetches := kmsg.Fetch
+		m.fault(time.Hour, &fetches, tap.Fault{Cut: true})
+		for range 20 {
+			before := m.tap.Count(fetches)
+			time.Sleep(time.Second)
+			require.GreaterOrEqual(t, m.tap.Count(fetches)-before, 3, "once for each worker")
+		}
+	})
+}
+
+func TestNewPartitionsAreFoundWithinTenSeconds(t *testing.T) {
+	withDefaults(t, func(t *testing.T, w *world, m *member) {
+		_, err := kadm.NewClient(w.producer).CreatePartitions(t.Context(), 2, topic)
+		require.NoError(t, err)
+		time.Sleep(10 * time.Second)
+		assert.Len(t, m.Stats().Partitions, 5)
+	})
+}
+
+func TestPushToADeadClusterIsReportedByClose(t *testing.T) {
+	withDefaults(t, func(t *testing.T, w *world, m *member) {
+		m.fault(time.Hour, nil, tap.Fault{DropRequest: true})
+		p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), Dial: m.tap.Dial}).NewProducer(topic)
+		for range 3 {
+			require.NoError(t, p.Push(t.Context(), "x"))
+			time.Sleep(time.Second)
+		}
+		began := time.Now()
+		require.ErrorContains(t, p.Close(), "3 pushed messages were not delivered")
+		assert.LessOrEqual(t, time.Since(began), 20*time.Second)
+	})
+}

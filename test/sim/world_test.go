@@ -1,0 +1,169 @@
+package sim
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/sink"
+	"github.com/kqbatch/kqbatch/test/tap"
+)
+
+// must is for the simulation's own set-up. rapid reports a panic with its seed.
+func must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+type member struct {
+	*kqbatch.Consumer
+	tap  *tap.Tap
+	sink *sink.Sink
+}
+
+// A world lives in one synctest bubble.
+type world struct {
+	plan
+	log           *slog.Logger
+	network       kfake.VirtualNetwork
+	fake          *kfake.Cluster
+	producer, txn *kgo.Client
+	history       check.History
+	live, all     []*member
+	background    sync.WaitGroup
+	produced      int
+	quietAt       time.Time // when the last fault ends
+}
+
+func newWorld(p plan, log io.Writer) *world {
+	w := &world{plan: p, log: slog.New(slog.NewTextHandler(log, nil))}
+	var err error
+	w.fake, err = kfake.NewCluster(kfake.Ports(9092, 9093, 9094), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic))
+	must(err)
+	w.producer, w.txn = w.client(), w.client(kgo.TransactionalID("txn"))
+	return w
+}
+
+func (w *world) client(opts ...kgo.Opt) *kgo.Client {
+	client, err := kgo.NewClient(append(opts, kgo.SeedBrokers(w.fake.ListenAddrs()...), kgo.Dialer(w.network.DialContext), kgo.ProducerLinger(0),
+		kgo.MetadataMinAge(10*time.Millisecond), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(kgo.NoCompression()))...)
+	must(err)
+	return client
+}
+
+func (w *world) close() {
+	for _, m := range w.all {
+		m.crash()
+		m.tap.Close()
+	}
+	w.background.Wait()
+	w.producer.Close()
+	w.txn.Close()
+	w.fake.Close()
+	time.Sleep(time.Minute) // for deaf calls; synctest fails on any goroutine that is left then
+}
+
+func (w *world) placeLeaders(shift int) {
+	for p := range w.Partitions {
+		must(w.fake.MoveTopicPartition(topic, int32(p), int32(p*(1+shift/3)+shift)%3))
+	}
+}
+
+// write produces records, which must be delivered if visible.
+func (w *world) write(client *kgo.Client, partition, n int, visible bool) {
+	records := make([]*kgo.Record, n)
+	for i := range records {
+		w.produced++
+		records[i] = &kgo.Record{Topic: topic, Partition: int32(partition % w.Partitions), Value: make([]byte, w.produced%17)}
+		if key := w.produced * w.produced % 101 % (w.Keys + 1); key > 0 {
+			records[i].Key = fmt.Append(nil, key)
+		}
+	}
+	must(client.ProduceSync(context.Background(), records...).FirstErr())
+	for _, r := range records {
+		if visible {
+			w.history.Produced(check.Ref{Partition: check.Partition{Topic: topic, ID: r.Partition}, Offset: r.Offset}, r.Key)
+		}
+	}
+}
+
+func (w *world) join(skip bool) *member {
+	name := fmt.Sprint("consumer-", len(w.all))
+	m := &member{
+		tap:  tap.New(name, &w.history, w.network.DialContext),
+		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
+	}
+	m.sink.Salt = uint64(len(w.all))
+	opts := append(m.sink.Options(), kqbatch.WithLogger(w.log), kqbatch.WithBufferLen(w.BufferLen), kqbatch.WithFlushInterval(w.Flush),
+		kqbatch.WithBackoff(func(attempt int, _ error) time.Duration {
+			return time.Duration(min(attempt, 10)) * 100 * time.Millisecond
+		}))
+	if w.PanicAsErr {
+		opts = append(opts, kqbatch.WithPanicAsError())
+	}
+	cfg := w.Config
+	cfg.Name, cfg.SkipFinished = name, skip
+	m.Consumer = kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), ClientID: name, Dial: m.tap.Dial}), cfg, m.sink, opts...)
+	must(m.Start(context.Background()))
+	w.live, w.all = append(w.live, m), append(w.all, m)
+	return m
+}
+
+func (w *world) remove(m *member) {
+	w.live = slices.DeleteFunc(w.live, func(other *member) bool { return other == m })
+}
+
+func (m *member) stop(patience time.Duration) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	return m.Stop(ctx)
+}
+
+// crash leaves the broker's side of each connection open until it has answered.
+// kfake never expires a member to which it could not send a JoinGroup response.
+func (m *member) crash() {
+	m.tap.Inject(func(kmsg.Key) tap.Fault { return tap.Fault{Cut: true} })
+	m.tap.Cut()
+	_ = m.stop(0)
+}
+
+// fault applies to the requests of one kind, or of every kind if key is nil, for d.
+func (m *member) fault(d time.Duration, key *kmsg.Key, fault tap.Fault) {
+	until := time.Now().Add(d)
+	m.tap.Inject(func(k kmsg.Key) tap.Fault {
+		if time.Now().Before(until) && (key == nil || k == *key) {
+			return fault
+		}
+		return tap.Fault{}
+	})
+}
+
+// within reports whether a condition comes true in d of simulated time.
+func within(d time.Duration, condition func() bool) bool {
+	for deadline := time.Now().Add(d); !condition(); time.Sleep(100 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
+// caughtUp reports whether the lag is 0, markers included.
+func (w *world) caughtUp() bool {
+	group := w.fake.GroupInfo(w.Config.Group)
+	return group != nil && !slices.ContainsFunc(w.fake.PartitionInfos(topic), func(p *kfake.PartitionInfo) bool {
+		commit, ok := group.Commits[topic][p.Partition]
+		return !ok || commit.Offset != p.HighWatermark
+	})
+}

@@ -1,0 +1,202 @@
+// Package sink is a processor that misbehaves by a seeded plan, and records what
+// it does for package check.
+package sink
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/check"
+)
+
+// A Plan gives the chances, from 0 to 1, of each misbehaviour.
+type Plan struct {
+	Seed              uint64
+	Salt              uint64        // varies every fault but poison, which belongs to the message
+	Latency, Straggle time.Duration // of any call at most, and of a straggler
+	Stragglers        float64
+	Deaf              bool // ignore the context
+	HoldFirst         bool // never finish the batch with offset 0
+
+	Errors, Panics float64 // for each call
+	Partial        float64 // for each message: a passing failure in a BatchError
+	Poison         float64 // for each message: a failure on every attempt
+	Unnamed        bool    // poison fails the whole batch, and is found by bisection
+	Handler        bool    // give up to an error handler instead of a dead-letter function
+}
+
+// A Recorder takes what a sink does.
+type Recorder interface {
+	// Began returns what records the end of the call.
+	Began(refs []check.Ref) (ended func(cutShort bool))
+	Settled(refs []check.Ref, cutShort bool)
+}
+
+// Direct records into a History.
+type Direct struct {
+	*check.History
+	Consumer string
+}
+
+// Began implements Recorder.
+func (d Direct) Began(refs []check.Ref) func(bool) {
+	call := d.History.Began(d.Consumer, refs)
+	return func(cutShort bool) { d.Ended(call, cutShort) }
+}
+
+// Lanes returns the checker's name for an Ordering.
+func Lanes(o kqbatch.Ordering) check.Lanes {
+	return map[kqbatch.Ordering]check.Lanes{kqbatch.ByPartition: check.PartitionLanes, kqbatch.ByKey: check.KeyLanes}[o]
+}
+
+// A Sink is a kqbatch.BatchProcessor.
+type Sink struct {
+	Plan
+	Ordering kqbatch.Ordering
+	Recorder Recorder
+	Calm     atomic.Bool // ends every fault but poison
+
+	mu    sync.Mutex
+	calls map[check.Ref]uint64
+}
+
+var (
+	errPassing = errors.New("a passing failure")
+	errPoison  = kqbatch.Permanent(errors.New("poison"))
+)
+
+// CutShort reports whether the consumer has cancelled a call.
+func CutShort(ctx context.Context) bool {
+	if batch, ok := ctx.Value(batchContext{}).(context.Context); ok {
+		ctx = batch
+	}
+	return errors.Is(ctx.Err(), context.Canceled)
+}
+
+// batchContext keys the context of a batch. That of an attempt which has timed
+// out no longer shows a cancellation.
+type batchContext struct{}
+
+func (s *Sink) dice(ref check.Ref, round uint64) *rand.Rand {
+	return rand.New(rand.NewPCG(s.Seed+round*0x9e3779b97f4a7c15, uint64(ref.ID)<<40^uint64(ref.Offset)*0xbf58476d1ce4e5b9))
+}
+
+// callDice depend on the batch and its attempt, not on the order of calls.
+func (s *Sink) callDice(first check.Ref) *rand.Rand {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.calls == nil {
+		s.calls = map[check.Ref]uint64{}
+	}
+	s.calls[first]++
+	return s.dice(first, s.Salt<<32+s.calls[first])
+}
+
+// ProcessBatch implements kqbatch.BatchProcessor.
+func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	refs := check.Refs(msgs...)
+	ended := s.Recorder.Began(refs)
+	defer func() { ended(CutShort(ctx)) }()
+	defer clear(msgs) // a processor may spoil its slice
+
+	dice := s.callDice(refs[0])
+	chance := func(p float64) bool { return dice.Float64() < p && !s.Calm.Load() }
+	pause := time.Duration(dice.Int64N(int64(s.Latency) + 1))
+	if chance(s.Stragglers) {
+		pause = s.Straggle
+	}
+	if s.HoldFirst && refs[0].Offset == 0 {
+		pause = time.Hour
+	}
+	done := ctx.Done()
+	if s.Deaf {
+		done = nil
+	}
+	select {
+	case <-time.After(pause):
+	case <-done:
+		return ctx.Err()
+	}
+	poisoned := func(ref check.Ref) bool { return s.Poison > 0 && s.dice(ref, 0).Float64() < s.Poison }
+	switch {
+	case chance(s.Panics):
+		panic("a planned panic")
+	case chance(s.Errors):
+		return errPassing
+	case s.Unnamed && slices.ContainsFunc(refs, poisoned):
+		return errPoison
+	}
+
+	var (
+		failures kqbatch.BatchError
+		written  []check.Ref
+		broken   = map[lane]bool{}
+	)
+	for i, m := range msgs {
+		l, ordered := s.lane(m)
+		switch {
+		case poisoned(refs[i]):
+			failures.Add(m, errPoison)
+			broken[l] = ordered
+		case chance(s.Partial):
+			failures.Add(m, errPassing)
+			broken[l] = ordered
+		case !broken[l]: // what follows a failure in its lane is not settled: it must come again
+			written = append(written, refs[i])
+		}
+	}
+	s.Recorder.Settled(written, CutShort(ctx))
+	return &failures
+}
+
+type lane struct {
+	partition int
+	key       string
+	keyed     bool
+}
+
+func (s *Sink) lane(m kafka.Message) (l lane, ordered bool) {
+	if s.Ordering == kqbatch.ByKey {
+		return lane{m.Partition, string(m.Key), m.Key != nil}, m.Key != nil
+	}
+	return lane{partition: m.Partition}, s.Ordering == kqbatch.ByPartition
+}
+
+// Options returns the options that settle what the sink gives up on.
+func (s *Sink) Options() []kqbatch.Option {
+	opts := []kqbatch.Option{kqbatch.WithDeadLetter(s.deadLetter)}
+	if s.Handler {
+		opts[0] = kqbatch.WithErrorHandler(func(ctx context.Context, m kafka.Message, _ error) {
+			s.Recorder.Settled(check.Refs(m), CutShort(ctx))
+		})
+	}
+	if s.Deaf {
+		opts = append(opts, kqbatch.WithHooks(kqbatch.Hooks{OnBatchStart: func(ctx context.Context, _ kqbatch.BatchStart) context.Context {
+			return context.WithValue(ctx, batchContext{}, ctx)
+		}}))
+	}
+	if s.Unnamed {
+		opts = append(opts, kqbatch.WithBisect(1<<20))
+	}
+	return opts
+}
+
+func (s *Sink) deadLetter(ctx context.Context, failures []kqbatch.Failure) error {
+	var refs []check.Ref
+	for _, f := range failures {
+		refs = append(refs, check.Refs(f.Message)...)
+	}
+	if s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
+		return errPassing
+	}
+	s.Recorder.Settled(refs, CutShort(ctx))
+	return nil
+}
