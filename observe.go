@@ -50,7 +50,7 @@ var (
 
 // Stats returns a snapshot. It does no I/O, and is safe at any time.
 func (c *Consumer) Stats() Stats {
-	s := Stats{Workers: []WorkerStats{}, Partitions: []PartitionStats{}}
+	s := Stats{Name: c.cfg.Name, Group: c.cfg.Group, Workers: []WorkerStats{}, Partitions: []PartitionStats{}}
 	for _, w := range c.workers {
 		w.AddStats(&s)
 	}

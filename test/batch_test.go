@@ -11,6 +11,7 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -149,4 +150,21 @@ func TestTheHeapLevelsOffNearBufferBytes(t *testing.T) {
 	w.holds("the heap stays near BufferBytes", 500*time.Millisecond, func() bool { return liveHeap()-before < 2*bufferBytes }) // the tap and the decoders hold some too
 	release()
 	w.caughtUp()
+}
+
+func TestABacklogStarvesNoOtherTopic(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t, kfake.NumBrokers(1)), 2)
+	w.cfg.Processors, w.cfg.ChunkSize, w.cfg.MaxBytes, w.cfg.BufferBytes = 1, 1, 64<<10, 256<<10
+	for range 100 {
+		w.send(&kgo.Record{Topic: w.cfg.Topic, Partition: 1, Value: make([]byte, 60<<10)})
+	}
+	quiet := "z" + rig.Name()
+	require.NoError(t, rig.CreateTopic(t.Context(), w.Admin, quiet, 1))
+	w.cfg.Topics = []string{quiet}
+	w.send(&kgo.Record{Topic: quiet, Value: make([]byte, 60<<10)})
+	var topics list[string]
+	w.start(func(_ context.Context, msgs batch) error { topics.add(msgs[0].Topic); return nil })
+	w.settled(101)
+	assert.Less(t, slices.Index(topics.all(), quiet), 50)
 }

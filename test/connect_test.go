@@ -205,3 +205,16 @@ func TestUnansweredHandshakesAndCutConnectionsAreSurvived(t *testing.T) {
 	}
 	w.commitReaches(50)
 }
+
+func TestOtherBrokersStandInForALoneSeed(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 1)
+	m, _ := w.untapped(kqbatch.KafkaConfig{Brokers: w.Addrs[:1]})
+	m.owns(1)
+	require.NoError(t, w.Fake.RemoveNode(0))
+	fake := w.Fake
+	w.Cluster = rig.Connect(t, w.Addrs[1:])
+	require.NoError(t, fake.MoveTopicPartition(w.cfg.Topic, 0, 1+fake.LeaderFor(w.cfg.Topic, 0)%2))
+	w.Produce(w.records(0, 10)...)
+	w.commitReaches(10)
+}

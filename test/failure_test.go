@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -236,4 +237,13 @@ func TestBackoffSeesEachAttemptAndItsError(t *testing.T) {
 	}))
 	w.caughtUp()
 	assert.Equal(t, []int{1, 2, 3, 4}, attempts.all())
+}
+
+func TestAnErrorWhoseMethodsPanicIsAPanic(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	var failed list[kqbatch.Failure]
+	w.start(func(context.Context, batch) error { return (*fs.PathError)(nil) }, w.handler(&failed), kqbatch.WithPanicAsError())
+	w.caughtUp()
+	assert.ErrorAs(t, failed.all()[0].Err, new(*kqbatch.PanicError))
 }

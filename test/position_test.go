@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/test/rig"
@@ -108,14 +109,7 @@ func TestATopicAndPartitionsCreatedLaterAreReadWhole(t *testing.T) {
 
 	m = w.start(succeed) // this one never saw the topic missing
 	m.owns(1)
-	grown, err := w.Admin.CreatePartitions(t.Context(), 2, w.cfg.Topic)
-	require.NoError(t, err)
-	require.NoError(t, grown.Error())
-	w.Cluster = rig.Connect(t, w.Addrs)
-	w.until("the partitions exist", func() bool {
-		ends, err := kadm.NewClient(w.NewClient()).ListEndOffsets(t.Context(), w.cfg.Topic)
-		return err == nil && ends.Error() == nil && len(ends[w.cfg.Topic]) == 3
-	})
+	w.grow(2)
 	w.produce(1, 10)
 	w.produce(2, 10)
 	w.caughtUp()
@@ -228,4 +222,51 @@ func TestAResetVoidsTheCheckpointsBeforeIt(t *testing.T) {
 	release()
 	w.settled(30)
 	w.commitStays(0)
+}
+
+func TestAPartitionAddedToATopicThatTheLeaderDoesNotRead(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Offset = "last"
+	w.start(succeed).owns(1)
+	w.cfg.Topic = w.Topic(1)
+	w.start(succeed).owns(1)
+	w.grow(1)
+	w.produce(1, 5)
+	w.caughtUp()
+}
+
+func TestAStaticMemberThatRestartsWithOtherTopicsReadsThem(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.InstanceID, w.cfg.SessionTimeout = "pod", 5*time.Minute
+	m := w.start(succeed)
+	m.owns(1)
+	m.stop()
+	w.cfg.Topic = w.Topic(2)
+	w.produce(1, 5)
+	w.start(succeed).owns(2)
+	w.caughtUp()
+}
+
+func TestALeaderlessPartitionDoesNotMoveTheOthersLast(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 2)
+	w.cfg.Offset = "last"
+	leaderless := w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.ListOffsets}, Topic: w.cfg.Topic, Partitions: []int32{1}, Err: kerr.LeaderNotAvailable, Count: -1})
+	w.start(succeed)
+	w.commitReaches(0)
+	w.produce(0, 5)
+	leaderless.Remove()
+	w.caughtUp()
+}
+
+func (w *world) grow(by int) {
+	want := len(w.Ends(w.cfg.Topic)) + by
+	grown, err := w.Admin.CreatePartitions(w.t.Context(), by, w.cfg.Topic)
+	require.NoError(w.t, err)
+	require.NoError(w.t, grown.Error())
+	w.until("the partitions exist", func() bool {
+		w.Cluster = rig.Connect(w.t, w.Addrs) // with no metadata cached
+		ends, err := w.Admin.ListEndOffsets(w.t.Context(), w.cfg.Topic)
+		return err == nil && ends.Error() == nil && len(ends[w.cfg.Topic]) == want
+	})
 }

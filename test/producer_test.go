@@ -125,3 +125,13 @@ func TestSendToAMissingTopicNamesTheCause(t *testing.T) {
 	require.ErrorIs(t, err, kafka.UnknownTopicOrPartition)
 	assert.ErrorIs(t, err, context.Canceled)
 }
+
+func TestOneRefusedMessageDoesNotShrinkEveryLaterBatch(t *testing.T) {
+	w := newWorld(t, 1, "max.message.bytes=100000")
+	p, relay := w.producer()
+	defer p.Close()
+	msgs := make(batch, 2000)
+	msgs[0].Value = make([]byte, 200_000)
+	require.ErrorContains(t, p.Send(t.Context(), msgs...), "1 of 2000 messages")
+	assert.Less(t, relay.Count(kmsg.Produce), 30)
+}

@@ -31,6 +31,7 @@ type batch struct {
 	started time.Time
 	stalled bool // logged as such; the loop's to set
 
+	ended    atomic.Bool // the loop hears of it only within a generation
 	attempts atomic.Int32
 	lastErr  atomic.Pointer[error]
 
@@ -112,11 +113,11 @@ func (b *batch) call(messages []message) error {
 	b.attempts.Add(1)
 	cfg := &b.g.cfg
 	if cfg.ProcessTimeout == 0 {
-		return cfg.Process(b.ctx, materialize(messages))
+		return probed(cfg.Process(b.ctx, materialize(messages)))
 	}
 	ctx, cancel := context.WithTimeout(b.ctx, cfg.ProcessTimeout)
 	defer cancel()
-	err := cfg.Process(ctx, materialize(messages))
+	err := probed(cfg.Process(ctx, materialize(messages)))
 	if _, partial := named(err); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", cfg.ProcessTimeout, err))
 	}
@@ -132,6 +133,7 @@ func (b *batch) report() {
 		b.g.monitor.totals.batches.Add(1)
 	}
 	b.endHooks()
+	b.ended.Store(true)
 	b.g.done <- b
 }
 

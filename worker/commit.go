@@ -8,8 +8,8 @@ import (
 // commit sends the next commit if one is due, off the processing path. Whatever
 // finishes while it is in flight goes into the one after.
 func (g *generation) commit(ctx context.Context, now time.Time, alarm *alarm) {
-	if !g.ledger.reassertAt.IsZero() {
-		alarm.set(now, g.ledger.reassertAt)
+	if at, ok := g.ledger.nextReassert(); ok {
+		alarm.set(now, at)
 	}
 	at, ok := g.ledger.dueAt(g.drain.begun)
 	if !ok {

@@ -119,6 +119,16 @@ func named(err error) (failures []namedError, only bool) {
 	return failures, only
 }
 
+// probed calls the methods of a user's error while a panic can still be caught.
+// Those of a nil pointer in an error often do panic.
+func probed(err error) error {
+	if err != nil {
+		_, _ = named(err)
+		_, _ = IsPermanent(err), err.Error()
+	}
+	return err
+}
+
 // wholeBatch returns err as the failure of every message. One message's
 // Permanent, inside a BatchError, does not condemn the others.
 func wholeBatch(err error) error {

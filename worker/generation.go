@@ -192,9 +192,16 @@ func (g *generation) dispatch(now time.Time, alarm *alarm) {
 
 func (g *generation) canStart() bool {
 	busy := len(g.monitor.running)
+	if busy >= g.cfg.Processors || g.gate.paused() {
+		return false
+	}
+	if !g.ledger.windowFull() {
+		return true
+	}
 	// With nothing running and nothing to commit, only a waiting message can be
-	// holding the window, and only running it will free a slot.
-	return busy < g.cfg.Processors && (!g.ledger.windowFull() || busy == 0 && g.ledger.idle()) && !g.gate.paused()
+	// holding the window, and only running it will free a slot. A call that was cut
+	// short may have that message's lane, so beside one there is a single try.
+	return g.running == 0 && g.ledger.idle() && (busy == 0 || len(g.ledger.window) == g.cfg.Window)
 }
 
 func (g *generation) cut(now time.Time) (accumulator.Batch[message], bool) {

@@ -38,7 +38,7 @@ func (b *batch) deadLetter(items []item) bool {
 		var stored []int
 		res := guard(func() (err error) {
 			stored, err = g.cfg.DeadLetter(b.ctx, failures)
-			return err
+			return probed(err)
 		})
 		if res.err == nil {
 			g.monitor.totals.deadLetters.Add(int64(len(items)))

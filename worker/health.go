@@ -49,8 +49,8 @@ func (w *Worker) Healthy() error {
 		}
 	}
 	var stalled error
-	if len(m.running) > 0 && !w.gate.paused() {
-		if b := m.running[0]; time.Since(b.started) >= w.cfg.StallTimeout {
+	if running := m.unfinished(); len(running) > 0 && !w.gate.paused() {
+		if b := running[0]; time.Since(b.started) >= w.cfg.StallTimeout {
 			stalled = fmt.Errorf("worker %d %w: the batch of %s has been running for %v (attempts: %d, last error: %s)",
 				w.id, ErrStalled, describe(b.extents), time.Since(b.started).Round(time.Millisecond), b.attempts.Load(), cmp.Or(firstText(b.err()), "none"))
 		}

@@ -144,9 +144,15 @@ func (l *ledger) reassert(now time.Time) {
 	}
 }
 
+// nextReassert counts from the last answer, so that slow commits still leave
+// the ledger idle in between, and a drain can end.
+func (l *ledger) nextReassert() (time.Time, bool) {
+	return l.reassertAt, !l.reassertAt.IsZero() && l.inFlight == nil
+}
+
 // advance does what time and a full window call for.
 func (l *ledger) advance(now time.Time) {
-	if !l.reassertAt.IsZero() && !now.Before(l.reassertAt) {
+	if at, ok := l.nextReassert(); ok && !now.Before(at) {
 		l.reassert(now)
 	}
 	if l.waived && l.windowFull() { // or a window of waived batches would never drain
@@ -202,6 +208,8 @@ func (l *ledger) answer(now time.Time, err error) {
 	if l.inFlight = nil; err != nil {
 		l.notBefore = now.Add(commitRetry)
 		l.doubt(now)
+	} else if !l.reassertAt.IsZero() {
+		l.reassertAt = now.Add(reassertPeriod)
 	}
 	l.freeSlots()
 }

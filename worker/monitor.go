@@ -71,6 +71,11 @@ func (m *monitor) remove(b *batch) {
 	m.running = slices.Delete(m.running, i, i+1)
 }
 
+// unfinished returns the batches that are still at work. The caller holds m.mu.
+func (m *monitor) unfinished() []*batch {
+	return slices.DeleteFunc(slices.Clone(m.running), func(b *batch) bool { return b.ended.Load() })
+}
+
 func (m *monitor) committed(positions []source.Position, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -7,6 +7,8 @@ import (
 
 // Stats is a snapshot of a consumer. Each worker's part is from one moment.
 type Stats struct {
+	Name       string           `json:"name,omitempty"` // as in the Config
+	Group      string           `json:"group"`
 	Paused     bool             `json:"paused"`
 	Workers    []WorkerStats    `json:"workers"`
 	Partitions []PartitionStats `json:"partitions"` // those assigned now, by topic and number
@@ -79,17 +81,18 @@ func (w *Worker) AddStats(s *Stats) {
 	defer m.mu.Unlock()
 	status := w.member.Status()
 	s.Paused = w.gate.paused()
+	running := m.unfinished()
 
 	ws := WorkerStats{
-		ID: w.id, State: m.state, Generation: m.generation, Running: len(m.running),
+		ID: w.id, State: m.state, Generation: m.generation, Running: len(running),
 		WindowUsed: m.window, Window: w.cfg.Window, BufferedBytes: m.bytes + status.Prefetched,
 		LastError: firstText(status.Join.Err, m.commit.Err, status.Topics.Err),
 	}
 	if s.Paused && ws.State == stateConsuming {
 		ws.State = statePaused
 	}
-	if len(m.running) > 0 {
-		b := m.running[0]
+	if len(running) > 0 {
+		b := running[0]
 		ws.Oldest = &BatchStats{
 			Offsets: rangesOf(b.extents), Messages: len(b.Items), AgeSeconds: time.Since(b.started).Seconds(),
 			Attempts: int(b.attempts.Load()), CutShort: b.cut(), LastError: firstText(b.err()),

@@ -72,12 +72,7 @@ func (w *Worker) Run(stop, work context.Context, drained func(error)) {
 }
 
 // Wait returns when the calls that were cut short have. Call it after Run.
-func (w *Worker) Wait() {
-	w.calls.Wait()
-	for len(w.done) > 0 {
-		w.monitor.remove(<-w.done)
-	}
-}
+func (w *Worker) Wait() { w.calls.Wait() }
 
 // SetPaused stops or resumes the start of new batches.
 func (w *Worker) SetPaused(paused bool) { w.gate.set(paused) }

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,7 +24,8 @@ import (
 	"github.com/kqbatch/kqbatch/internal/wire"
 )
 
-// AnyBroker sends a request to one of the bootstrap brokers.
+// AnyBroker sends a request to a bootstrap broker or, after those have failed,
+// to one that the metadata has named.
 const AnyBroker = -1
 
 // maxResponse limits every response but a fetch's.
@@ -50,6 +52,8 @@ type Client struct {
 	mu       sync.Mutex
 	layout   Layout
 	layoutAt time.Time
+	brokers  []int32 // from the latest metadata
+	anyOne   int32   // where AnyBroker goes
 }
 
 // New returns a client for topics whose requests time out after timeout. It
@@ -64,7 +68,7 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 			Context: open,
 		},
 		bootstrap: kafka.TCP(cfg.Brokers...),
-		topics:    topics, timeout: timeout, open: open, close: cancel,
+		topics:    topics, timeout: timeout, open: open, close: cancel, anyOne: AnyBroker,
 	}
 }
 
@@ -107,11 +111,20 @@ func Stream[T any](ctx context.Context, c *Client, call Call, read func(r *wire.
 	if c.open.Err() != nil {
 		return zero, net.ErrClosed
 	}
-	ctx, cancel := context.WithTimeout(ctx, call.Wait+c.timeout)
+	anyWillDo := call.Broker == AnyBroker
+	if anyWillDo {
+		c.mu.Lock()
+		call.Broker = c.anyOne
+		c.mu.Unlock()
+	}
+	bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout)
 	defer cancel()
-	response, err := c.transport.RoundTrip(ctx, c.bootstrap, &exchange[T]{call: call, clientID: c.transport.ClientID, read: read})
+	response, err := c.transport.RoundTrip(bounded, c.bootstrap, &exchange[T]{call: call, clientID: c.transport.ClientID, read: read})
 	if c.open.Err() != nil {
 		c.Close() // a request that raced with Close has opened a new pool
+	}
+	if err != nil && anyWillDo && ctx.Err() == nil {
+		c.passOver(call.Broker)
 	}
 	if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) {
 		err = fmt.Errorf("the broker closed the connection (if it always does, check TLS and SASL): %w", err)
@@ -120,6 +133,21 @@ func Stream[T any](ctx context.Context, c *Client, call Call, read func(r *wire.
 		return zero, fmt.Errorf("%v request: %w", call.Request.ApiKey(), err)
 	}
 	return response.(*exchange[T]).result, nil
+}
+
+// passOver moves AnyBroker on from one that has failed: through the known
+// brokers, and then back to the bootstrap addresses.
+func (c *Client) passOver(failed int32) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.anyOne != failed {
+		return
+	}
+	if next := slices.Index(c.brokers, failed) + 1; next < len(c.brokers) {
+		c.anyOne = c.brokers[next]
+	} else {
+		c.anyOne = AnyBroker
+	}
 }
 
 // An exchange is both the request and the response that the Transport sees.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -79,6 +80,15 @@ func (c *Client) describe(ctx context.Context, request *metadata.Request) (Layou
 	if err != nil {
 		return nil, err
 	}
+	brokers := make([]int32, len(response.Brokers))
+	for i, broker := range response.Brokers {
+		brokers[i] = broker.NodeID
+	}
+	slices.Sort(brokers)
+	c.mu.Lock()
+	c.brokers = brokers
+	c.mu.Unlock()
+
 	layout := Layout{}
 	for _, t := range response.Topics {
 		topic := Topic{Leaders: make([]int32, len(t.Partitions)), Err: Err(t.ErrorCode)}

@@ -99,9 +99,9 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 	}
 	for _, p := range partitions {
 		q.offsets[p.id] = p.fetchAt
-		i := slices.IndexFunc(request.Topics, func(t fetch.RequestTopic) bool { return t.Topic == p.id.Topic })
-		if i < 0 {
-			i, request.Topics = len(request.Topics), append(request.Topics, fetch.RequestTopic{Topic: p.id.Topic})
+		i := len(request.Topics) - 1
+		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
+			i, request.Topics = i+1, append(request.Topics, fetch.RequestTopic{Topic: p.id.Topic})
 		}
 		request.Topics[i].Partitions = append(request.Topics[i].Partitions, fetch.RequestPartition{
 			Partition: p.id.ID, FetchOffset: p.fetchAt, CurrentLeaderEpoch: -1, LogStartOffset: -1,

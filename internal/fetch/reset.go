@@ -3,6 +3,8 @@ package fetch
 import (
 	"context"
 
+	"github.com/segmentio/kafka-go"
+
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/spans"
@@ -37,7 +39,9 @@ func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) 
 		case offset > end:
 			span = spans.Span{From: rewind, To: rewind}
 		default:
-			continue // the answer came from a broker that was behind
+			f.log.Retrying("a position that was outside the log is inside it again; either a broker was behind, or the log was truncated and has regrown",
+				kafka.OffsetOutOfRange, "topic", p.id.Topic, "partition", p.id.ID, "offset", offset)
+			continue
 		}
 		if f.move(ctx, p, offset, span) {
 			f.log.Error("the position is outside the log", "topic", p.id.Topic, "partition", p.id.ID,

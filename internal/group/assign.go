@@ -24,7 +24,8 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 	var (
 		members []kafka.GroupMember
 		topics  = slices.Clone(m.cfg.Topics)
-		ours    = map[string]bool{}
+		ours    = map[string][]string{} // the topics of the members that read notes
+		noted   []string
 	)
 	for _, member := range joined.Members {
 		s, err := decodeSubscription(member.Metadata)
@@ -33,7 +34,9 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 			s = subscription{}
 		}
 		members = append(members, kafka.GroupMember{ID: sortKey(member), Topics: s.topics})
-		topics, ours[member.MemberID] = append(topics, s.topics...), s.ours
+		if topics = append(topics, s.topics...); s.ours {
+			ours[member.MemberID], noted = s.topics, append(noted, s.topics...)
+		}
 	}
 	slices.Sort(topics)
 	layout, err := m.client.Describe(ctx, slices.Compact(topics))
@@ -47,7 +50,7 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 	for name, topic := range layout {
 		for id := range topic.Leaders {
 			all = append(all, kafka.Partition{Topic: name, ID: id})
-			if slices.Contains(m.cfg.Topics, name) {
+			if slices.Contains(noted, name) {
 				own = append(own, record.Partition{Topic: name, ID: int32(id)})
 			}
 		}
@@ -56,14 +59,14 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 	if err != nil {
 		return nil, err
 	}
-	notes := m.history.notes(m.cfg.Topics, layout, committed)
+	notes := m.history.notes(noted, layout, committed)
 
 	shares := balancers[chosen].AssignGroups(members, all)
 	assignments := make([]syncgroup.RequestAssignment, len(joined.Members))
 	for i, member := range joined.Members {
-		var theirs map[string]note
-		if ours[member.MemberID] {
-			theirs = notes
+		theirs := map[string]note{}
+		for _, topic := range ours[member.MemberID] {
+			theirs[topic] = notes[topic]
 		}
 		assignments[i] = syncgroup.RequestAssignment{MemberID: member.MemberID, Assignment: encodeAssignment(shares[sortKey(member)], theirs)}
 	}

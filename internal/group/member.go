@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,6 +20,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/fetch"
 	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
@@ -34,8 +37,8 @@ const leaveAttempts = 3
 // Config describes one member.
 type Config struct {
 	Group            string
-	InstanceID       string // empty for a dynamic member
-	Topics           []string
+	InstanceID       string   // empty for a dynamic member
+	Topics           []string // sorted
 	SessionTimeout   time.Duration
 	RebalanceTimeout time.Duration
 	ReadMetadata     bool // fill in Assignment.LogEnds
@@ -148,7 +151,18 @@ func (m *Member) join(ctx context.Context) (*generation, error) {
 	if err != nil {
 		return nil, err
 	}
+	if m.cfg.InstanceID != "" && m.outdated(partitions, notes) {
+		m.nudge = joined.GenerationID
+		return nil, kafka.RebalanceInProgress
+	}
 	return m.begin(ctx, joined.GenerationID, partitions, m.history.learn(notes, layout))
+}
+
+// outdated reports whether an assignment was made for other topics. A static
+// member that restarts is given its predecessor's, whatever it subscribes to.
+func (m *Member) outdated(partitions []record.Partition, notes map[string]note) bool {
+	return notes != nil && !slices.Equal(slices.Sorted(maps.Keys(notes)), m.cfg.Topics) ||
+		slices.ContainsFunc(partitions, func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
 }
 
 func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {

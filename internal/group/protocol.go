@@ -55,7 +55,7 @@ func encodeAssignment(partitions map[string][]int, notes map[string]note) []byte
 			b = appendInt32(b, id)
 		}
 	}
-	if notes == nil {
+	if len(notes) == 0 {
 		return appendBytes(b, nil)
 	}
 	user := appendInt32([]byte(userDataTag), len(notes))

@@ -13,7 +13,7 @@ import (
 type queue struct {
 	partition int32
 	pending   []int // indexes of messages, in order
-	most      int   // messages in a batch; halved when the broker finds one too large
+	most      int   // messages in a batch; halved when the broker refuses one, doubled when it takes one
 	sent      int   // in the request in flight
 	err       error // of that request
 }
@@ -56,6 +56,7 @@ func (q *queue) apply(msgs []kafka.Message) (stored []int, refused, failure erro
 	switch {
 	case q.err == nil:
 		stored, q.pending = q.pending[:q.sent], q.pending[q.sent:]
+		q.most = min(2*q.most, len(msgs))
 	case !tooLarge && !errors.Is(q.err, kafka.InvalidRecord) && !errors.Is(q.err, kafka.InvalidTimestamp):
 		failure = q.err
 	case q.sent > 1:

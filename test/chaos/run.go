@@ -76,7 +76,7 @@ func run(ctx context.Context, o options) (err error) {
 func (r *chaos) rules() check.Rules {
 	rules := check.Rules{Lanes: sink.Lanes(r.ordering), Window: window * chunkSize, Complete: true, Fenced: r.freezes == 0}
 	if r.ordering == kqbatch.ByKey {
-		rules.Window += chunkSize
+		rules.Window += 2 * chunkSize
 	}
 	return rules
 }

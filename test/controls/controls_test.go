@@ -29,11 +29,11 @@ var controls = map[string]struct {
 		}
 `},
 	"last is not pinned": {check.Pinned,
-		"internal/group/offsets.go", "err = g.Commit(g.live, chosen)", "err = nil"},
+		"internal/group/start.go", "err = g.Commit(g.live, unsent)", "err = nil"},
 	"leave without the last commit": {check.HandOver,
 		"worker/drain.go", "	case g.ledger.idle():\n", "	case true:\n"},
 	"no window": {check.Bounds,
-		"worker/generation.go", "(!g.ledger.windowFull() || busy == 0 && g.ledger.idle())", "true"},
+		"worker/generation.go", "if !g.ledger.windowFull() {", "if true {"},
 	"markers earn no commit": {check.Progress,
 		"worker/ledger.go", "p.frontier > before {", "p.frontier < before {"},
 	"lanes are never busy": {check.LaneOrder,

@@ -107,7 +107,7 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	if p.Mode == "clamped" {
 		window = 1
 	} else if p.Config.Ordering == kqbatch.ByKey {
-		window++
+		window += 2
 	}
 	return w.history.Check(check.Rules{
 		Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,

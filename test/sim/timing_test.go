@@ -91,3 +91,27 @@ func TestPushToADeadClusterIsReportedByClose(t *testing.T) {
 		assert.LessOrEqual(t, time.Since(began), 20*time.Second)
 	})
 }
+
+func TestSlowCommitsAfterAFailedOneDoNotHoldAStop(t *testing.T) {
+	withDefaults(t, func(t *testing.T, w *world, m *member) {
+		commits := kmsg.OffsetCommit
+		m.fault(time.Hour, &commits, tap.Fault{Cut: true})
+		w.write(w.producer, 0, 1, true)
+		time.Sleep(3 * time.Second)
+		m.fault(time.Hour, &commits, tap.Fault{Delay: 1200 * time.Millisecond})
+		time.Sleep(3 * time.Second)
+		assert.NoError(t, m.stop(3*time.Second))
+	})
+}
+
+func TestAnOutageOfKafkaIsNotAStall(t *testing.T) {
+	withDefaults(t, func(t *testing.T, w *world, m *member) {
+		m.sink.HoldFirst = true
+		w.write(w.producer, 0, 1, true)
+		time.Sleep(2 * time.Second)
+		m.fault(time.Hour, nil, tap.Fault{Cut: true})
+		time.Sleep(6 * time.Minute)
+		require.ErrorContains(t, m.Healthy(), "cannot rejoin")
+		assert.NotErrorIs(t, m.Healthy(), kqbatch.ErrStalled)
+	})
+}
