@@ -169,6 +169,10 @@ func TestAWrongPasswordIsNamedAndNotLogged(t *testing.T) {
 	}
 }
 
+func isHandshake(request []byte) bool {
+	return len(request) > 6 && kmsg.Key(request[5]) == kmsg.SASLHandshake
+}
+
 // A muteConn swallows a connection's SASL handshake. It must run above TLS.
 type muteConn struct {
 	net.Conn
@@ -176,7 +180,7 @@ type muteConn struct {
 }
 
 func (c muteConn) Write(p []byte) (int, error) {
-	if len(p) > 6 && kmsg.Key(p[5]) == kmsg.SASLHandshake && c.handshakes.Add(1) <= 2 {
+	if isHandshake(p) && c.handshakes.Add(1) <= 2 {
 		return len(p), nil
 	}
 	return c.Conn.Write(p)

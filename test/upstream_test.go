@@ -2,6 +2,9 @@ package test
 
 import (
 	"context"
+	"crypto/tls"
+	"io"
+	"net"
 	"testing"
 	"time"
 
@@ -11,6 +14,7 @@ import (
 	"github.com/segmentio/kafka-go/protocol/heartbeat"
 	"github.com/segmentio/kafka-go/protocol/leavegroup"
 	"github.com/segmentio/kafka-go/protocol/metadata"
+	"github.com/segmentio/kafka-go/sasl/plain"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -94,4 +98,50 @@ func TestUpstreamWriterFailsABatchOfMessagesThatEachFit(t *testing.T) {
 	defer writer.Close()
 	m := kafka.Message{Value: make([]byte, 600)}
 	assert.ErrorContains(t, writer.WriteMessages(t.Context(), m, m), "Message Size Too Large")
+}
+
+func TestUpstreamFetchDoesNotSayWhereABatchWithoutRecordsEnds(t *testing.T) {
+	w := newWorld(t, 1)
+	w.transact(w.NewClient(kgo.TransactionalID(rig.Name())), 1, kgo.TryCommit)
+	w.until("the marker is written", func() bool { return w.Ends(w.cfg.Topic)[0] == 2 })
+	transport := &kafka.Transport{}
+	defer transport.CloseIdleConnections()
+	client := &kafka.Client{Addr: kafka.TCP(w.Addrs...), Transport: transport}
+	response, err := client.Fetch(t.Context(), &kafka.FetchRequest{Topic: w.cfg.Topic, Offset: 1, MaxBytes: 1 << 20, MaxWait: time.Second})
+	require.NoError(t, err)
+	_, err = response.Records.ReadRecord()
+	require.ErrorIs(t, err, io.EOF)
+	assert.EqualValues(t, 2, response.HighWatermark, "the next fetch would be at offset 1 again")
+}
+
+// A deadlineConn notes the deadline that is in force at a SASL handshake.
+type deadlineConn struct {
+	net.Conn
+	deadline  time.Time
+	handshake *list[time.Time]
+}
+
+func (c *deadlineConn) SetDeadline(t time.Time) error { c.deadline = t; return c.Conn.SetDeadline(t) }
+
+func (c *deadlineConn) Write(p []byte) (int, error) {
+	if isHandshake(p) {
+		c.handshake.add(c.deadline)
+	}
+	return c.Conn.Write(p)
+}
+
+func TestUpstreamTransportLogsInWithoutADeadline(t *testing.T) {
+	_, cfg, _ := secureWorld(t)
+	var deadlines list[time.Time]
+	transport := &kafka.Transport{
+		SASL: plain.Mechanism{Username: rig.User, Password: rig.Password},
+		Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := (&tls.Dialer{Config: cfg.TLS}).DialContext(ctx, network, address)
+			return &deadlineConn{Conn: conn, handshake: &deadlines}, err
+		},
+	}
+	defer transport.CloseIdleConnections()
+	_, err := transport.RoundTrip(t.Context(), kafka.TCP(cfg.Brokers...), &metadata.Request{})
+	require.NoError(t, err)
+	assert.Zero(t, deadlines.all()[0])
 }

@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+// ByKey keeps a key in order within one consumer. But a replay takes the key back
+// to older events, and a call that was cut short can land after the next owner's.
+// So each row keeps the offset that wrote it, and only a higher one replaces it.
+// A deleted row stays, marked, or an old event would bring it back.
+//
+// Offsets compare only within a partition: do not add partitions to the topic.
+const schema = `
+CREATE TABLE IF NOT EXISTS account_versions (
+	id           text PRIMARY KEY,
+	name         text NOT NULL,
+	balance      bigint NOT NULL CHECK (balance >= 0),
+	deleted      boolean NOT NULL,
+	kafka_offset bigint NOT NULL
+);
+CREATE OR REPLACE VIEW accounts AS SELECT id, name, balance FROM account_versions WHERE NOT deleted`
+
+// One statement cannot change a row twice, so it takes each key's newest event.
+// Sorted rows keep two overlapping owners from deadlocking.
+const apply = `
+INSERT INTO account_versions
+SELECT DISTINCT ON (id) * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::boolean[], $5::bigint[])
+	AS event(id, name, balance, deleted, kafka_offset)
+ORDER BY id, kafka_offset DESC
+ON CONFLICT (id) DO UPDATE
+SET name = excluded.name, balance = excluded.balance, deleted = excluded.deleted, kafka_offset = excluded.kafka_offset
+WHERE account_versions.kafka_offset < excluded.kafka_offset`
+
+type account struct {
+	Name    string `json:"name"`
+	Balance int64  `json:"balance"`
+}
+
+type sink struct{ pool *pgxpool.Pool }
+
+func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	var (
+		failed            kqbatch.BatchError
+		ids, names        []string
+		balances, offsets []int64
+		deleted           []bool
+	)
+	for _, m := range msgs {
+		var a account
+		if m.Key == nil || m.Value != nil && json.Unmarshal(m.Value, &a) != nil {
+			failed.Add(m, kqbatch.Permanent(errors.New("want a key, and an account in JSON or a nil value")))
+			continue
+		}
+		ids, names, balances = append(ids, string(m.Key)), append(names, a.Name), append(balances, a.Balance)
+		deleted, offsets = append(deleted, m.Value == nil), append(offsets, m.Offset)
+	}
+	if _, err := s.pool.Exec(ctx, apply, ids, names, balances, deleted, offsets); err != nil {
+		return classify(err)
+	}
+	return &failed
+}
+
+// classify marks the errors that some row has caused: classes 22 (data), 23
+// (constraints) and 54 (a key too long to index). Bisection then finds the row.
+// PostgreSQL's own text can quote the data, so only its code is passed on.
+func classify(err error) error {
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+		for _, class := range []string{"22", "23", "54"} {
+			if strings.HasPrefix(pgErr.Code, class) {
+				return kqbatch.Permanent(fmt.Errorf("the database refuses the row: SQLSTATE %s %s", pgErr.Code, pgErr.ConstraintName))
+			}
+		}
+	}
+	return err
+}

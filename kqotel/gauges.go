@@ -1,0 +1,52 @@
+package kqotel
+
+import (
+	"context"
+	"errors"
+	"strconv"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+func partitionID(partition int) attribute.KeyValue {
+	return semconv.MessagingDestinationPartitionID(strconv.Itoa(partition))
+}
+
+// Observe reports a consumer's lag, window use and head age at each collection,
+// until the registration is unregistered.
+func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, error) {
+	lag, lagErr := t.meter.Int64ObservableGauge("kqbatch.partition.lag", metric.WithUnit("{offset}"),
+		metric.WithDescription("Distance from the committed offset to the end of the log."))
+	window, windowErr := t.meter.Float64ObservableGauge("kqbatch.window.utilization", metric.WithUnit("1"),
+		metric.WithDescription("Share of the commit window that is dispatched and not committed."))
+	age, ageErr := t.meter.Float64ObservableGauge("kqbatch.head.age", metric.WithUnit("s"),
+		metric.WithDescription("Age of the oldest unfinished batch, or 0."))
+	if err := errors.Join(lagErr, windowErr, ageErr); err != nil {
+		return nil, err
+	}
+	return t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
+		stats := consumer.Stats()
+		who := metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group))
+		if stats.Name != "" {
+			who = metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group), attribute.String("kqbatch.name", stats.Name))
+		}
+		for _, p := range stats.Partitions {
+			if p.Lag >= 0 {
+				o.ObserveInt64(lag, p.Lag, who, metric.WithAttributes(semconv.MessagingDestinationName(p.Topic), partitionID(p.Partition)))
+			}
+		}
+		for _, w := range stats.Workers {
+			worker, seconds := metric.WithAttributes(attribute.Int("kqbatch.worker", w.ID)), 0.0
+			if w.Oldest != nil {
+				seconds = w.Oldest.AgeSeconds
+			}
+			o.ObserveFloat64(window, float64(w.WindowUsed)/float64(w.Window), who, worker)
+			o.ObserveFloat64(age, seconds, who, worker)
+		}
+		return nil
+	}, lag, window, age)
+}
