@@ -74,11 +74,14 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		// Time to hear of the rebalance, drain, commit and rejoin.
 		RebalanceTimeout: cfg.DrainTimeout + 2*requestTimeout + 2*time.Second,
 		Fetch: fetch.Config{
-			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch,
+			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch, MinShare: 1 << 20,
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
 			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
 			ReadCommitted: cfg.ReadCommitted, FromFirst: cfg.Offset == offsetFirst,
 		},
+	}
+	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once
+		membership.Fetch.MinShare = 64 << 10
 	}
 	pipeline := worker.Config{
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks,

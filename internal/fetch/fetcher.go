@@ -25,6 +25,7 @@ type Config struct {
 	MinBytes, MaxBytes int
 	MaxWait            time.Duration
 	Prefetch           int // bytes in flight or not yet decoded
+	MinShare           int // the least to ask for from a partition, however many have a backlog
 	BatchLimit         int // see record.NewDecoder
 	ReadCommitted      bool
 	FromFirst          bool // where a position past the log end goes
@@ -59,6 +60,7 @@ type partition struct {
 	queue    []queued
 	bytes    int // in queue
 
+	backlog bool   // its last answer had records, and left some
 	largest int    // record batch seen lately
 	served  uint64 // the last response that had records for it
 	end     int64

@@ -19,8 +19,6 @@ const (
 	// transferTime is allowed, beyond the usual timeout, for a large response.
 	transferTime = 20 * time.Second
 	maxThrottle  = 30 * time.Second
-	// minShare is the least that a request asks for from one partition.
-	minShare = 64 << 10
 )
 
 // fetchFrom keeps one request in flight to a broker, while there is room.
@@ -90,7 +88,7 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 			behind++
 		}
 	}
-	share := max(size/max(behind, 1), minShare)
+	share, room := max(size/max(behind, 1), min(f.cfg.MinShare, size/8)), int64(size)
 
 	q := &query{offsets: make(map[record.Partition]int64, len(partitions)), readCommitted: f.cfg.ReadCommitted, maxBytes: size, batchLimit: f.cfg.BatchLimit}
 	request := &fetch.Request{
@@ -98,6 +96,13 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 		MaxWaitTime: int32(f.cfg.MaxWait.Milliseconds()), MinBytes: int32(min(f.cfg.MinBytes, size)), MaxBytes: int32(size),
 	}
 	for _, p := range partitions {
+		most := max(share, p.largest) // less than a batch would return only a useless part of it
+		if p.backlog {
+			if room <= 0 {
+				continue // it would cost the broker a look-up, and get nothing
+			}
+			room -= int64(most)
+		}
 		q.offsets[p.id] = p.fetchAt
 		i := len(request.Topics) - 1
 		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
@@ -105,7 +110,7 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 		}
 		request.Topics[i].Partitions = append(request.Topics[i].Partitions, fetch.RequestPartition{
 			Partition: p.id.ID, FetchOffset: p.fetchAt, CurrentLeaderEpoch: -1, LogStartOffset: -1,
-			PartitionMaxBytes: int32(max(share, p.largest)), // less than a batch would return only a useless part of it
+			PartitionMaxBytes: int32(most),
 		})
 	}
 	return request, q
@@ -148,6 +153,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, now time.Time) error {
 		f.push(p, queued{chunk: chunk})
 		p.fetchAt, p.served = res.Next, f.responses
 	}
+	p.backlog = res.Largest > 0 && res.HighWaterMark > p.fetchAt
 	if res.Largest > 0 {
 		p.largest = res.Largest
 	}

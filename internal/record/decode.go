@@ -2,9 +2,7 @@ package record
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
-	"slices"
 
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
@@ -119,7 +117,7 @@ func (d *Decoder) add(block *Block, c *Chunk, inPlace bool) error {
 	if room < 0 {
 		return errTooLarge(d.limit)
 	}
-	entries, headers, ok := index(slices.Grow(block.entries, b.count()), block.data[:end], start, b, block.Span.To)
+	entries, headers, ok := index(block.entries, block.data[:end], start, b, block.Span.To)
 	if !ok {
 		return errRecords
 	}
@@ -128,88 +126,4 @@ func (d *Decoder) add(block *Block, c *Chunk, inPlace bool) error {
 	}
 	block.entries, block.headers = entries, block.headers+headers
 	return nil
-}
-
-// index appends an entry for each record of b at or above from. The records are
-// data[at:]. It reports false unless they fill that space exactly.
-func index(entries []entry, data []byte, at int, b batch, from int64) (_ []entry, headers int, ok bool) {
-	var (
-		base, next = b.base(), b.next()
-		millis     = b.int64(atFirstMillis)
-		useDelta   = int64(1)
-		previous   = base - 1
-	)
-	if b.is(logAppendTime) {
-		millis, useDelta = b.int64(atMaxMillis), 0
-	}
-	for range b.count() {
-		var length, millisDelta, offsetDelta, keyLen, valueLen, count int64
-		length, at = varint(data, at)
-		if length < 0 || length > int64(len(data)-at) {
-			return nil, 0, false
-		}
-		rec := data[:at+int(length)]
-		millisDelta, at = varint(rec, at+1) // after one unused byte of attributes
-		offsetDelta, at = varint(rec, at)
-		keyLen, at = varint(rec, at)
-		key := at
-		valueLen, at = varint(rec, skip(rec, at, keyLen))
-		value := at
-		count, at = varint(rec, skip(rec, at, valueLen))
-		if count != 0 {
-			at = skipHeaders(rec, at, count)
-		}
-		if at != len(rec) || offsetDelta <= previous-base || offsetDelta >= next-base {
-			return nil, 0, false
-		}
-		if previous = base + offsetDelta; previous >= from {
-			headers += int(count)
-			entries = append(entries, entry{
-				offset: previous, millis: millis + useDelta*millisDelta,
-				key: int32(key), keyLen: int32(keyLen), value: int32(value), valueLen: int32(valueLen),
-			})
-		}
-	}
-	return entries, headers, at == len(data)
-}
-
-// varint, skip and skipHeaders return the position after what they read. On bad
-// input that is past the end of data, and stays so through later calls, so one
-// check at the end of a record covers all of its fields.
-
-func varint(data []byte, at int) (value int64, next int) {
-	if at+1 < len(data) {
-		u := uint64(data[at])
-		if u < 0x80 {
-			return int64(u>>1) ^ -int64(u&1), at + 1
-		}
-		if high := uint64(data[at+1]); high < 0x80 {
-			u = u&0x7f | high<<7
-			return int64(u>>1) ^ -int64(u&1), at + 2
-		}
-	}
-	value, width := binary.Varint(data[min(at, len(data)):])
-	if width <= 0 {
-		return 0, len(data) + 1
-	}
-	return value, at + width
-}
-
-func skip(data []byte, at int, length int64) int {
-	if length < -1 || length > int64(len(data)-at) {
-		return len(data) + 1
-	}
-	return at + int(max(length, 0))
-}
-
-func skipHeaders(data []byte, at int, count int64) int {
-	if count < 0 || count > int64(len(data)-at) {
-		return len(data) + 1
-	}
-	for range 2 * count {
-		var length int64
-		length, at = varint(data, at)
-		at = skip(data, at, length)
-	}
-	return at
 }

@@ -262,6 +262,12 @@ func FuzzRecords(f *testing.F) {
 	}
 	d := NewDecoder(testLimit)
 	f.Fuzz(func(t *testing.T, codec byte, count int32, body []byte) {
+		var quick, general entry
+		if next := parseSmall(&quick, body, 0); next != 0 {
+			want, _ := parse(&general, body, 0)
+			require.Equal(t, want, next)
+			require.Equal(t, general, quick)
+		}
 		spent := allocated(func() {
 			blocks, _ := decodeAll(d, frame(10, count, codec, body), 11)
 			previous := int64(10)
