@@ -66,11 +66,11 @@ const (
 	ByKey = worker.ByKey
 )
 
-// RetryForever, as MaxRetry, retries a batch until it succeeds or fails permanently.
+// RetryForever is the MaxRetry that retries a batch until it succeeds or fails permanently.
 const RetryForever = -1
 
 type (
-	// A BatchError, returned by a processor, names the messages that failed. Only
+	// A BatchError is a processor's answer that names the messages that failed. Only
 	// those are retried or given up on. Use its zero value and its Add method; a
 	// nil or empty one is success.
 	BatchError = worker.BatchError

@@ -106,21 +106,23 @@ func (a *Accumulator[T]) Deadline() (time.Time, bool) {
 	return time.Time{}, false
 }
 
-// Cut removes and returns the next batch, if it is full or has waited enough.
+// Cut removes and returns the next batch, if it is full or has waited enough. If
+// the lane of the oldest item can fill the batch alone, it does: such a lane is
+// the one that holds the rest up.
 func (a *Accumulator[T]) Cut(now time.Time) (Batch[T], bool) {
 	deadline, ok := a.Deadline()
 	if !ok {
 		return Batch[T]{}, false
 	}
 	due := !now.Before(deadline)
-	if full := a.pick(due); !full && !due {
+	if full := a.pickBacklog() || a.pick(due); !full && !due {
 		return Batch[T]{}, false
 	}
 	return a.take(), true
 }
 
-// Flush is Cut without the wait: it reports false only if no item is waiting
-// whose lane is free.
+// Flush removes and returns the oldest items whose lane is free, however few. It
+// reports false if there are none.
 func (a *Accumulator[T]) Flush() (Batch[T], bool) {
 	if a.pick(true); len(a.picked) == 0 {
 		return Batch[T]{}, false

@@ -47,6 +47,13 @@ func TestWholeLanesAreNotMixedUntilAnOlderItemIsDue(t *testing.T) {
 	assert.Equal(t, []int{10, 30}, cut(a, start.Add(time.Second)))
 }
 
+func TestALaneWithABacklogGetsABatchToItself(t *testing.T) {
+	a := New(Config[int]{Count: 2, Lane: func(n int) uint64 { return uint64(n / 10) }})
+	a.Add(start, 10, 20, 11, 30, 12)
+	assert.Equal(t, []int{10, 11}, cut(a, start))
+	assert.Equal(t, []int{20, 30}, cut(a, start))
+}
+
 type item struct {
 	id, size int
 	lane     uint64
@@ -91,7 +98,11 @@ func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 				}
 			},
 			"flush": func(t *rapid.T) {
-				b, ok := a.Flush()
+				take := a.Flush
+				if rapid.Bool().Draw(t, "cut") {
+					take = func() (Batch[item], bool) { return a.Cut(start.Add(time.Second)) }
+				}
+				b, ok := take()
 				oldest := slices.IndexFunc(waiting, free)
 				require.Equal(t, oldest >= 0, ok)
 				if !ok {

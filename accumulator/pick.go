@@ -8,6 +8,17 @@ func (a *Accumulator[T]) free(lane uint64) bool {
 	return !busy
 }
 
+// pickBacklog picks from the lane of the oldest entry that could go, and reports
+// whether that fills a batch.
+func (a *Accumulator[T]) pickBacklog() bool {
+	for _, e := range a.waiting() {
+		if a.free(e.lane) {
+			return e.lane != 0 && a.scan(e.lane)
+		}
+	}
+	return false
+}
+
 // pick chooses the entries of the next batch and reports whether it is full.
 // If oldest is set, the batch includes the oldest entry whose lane is free.
 func (a *Accumulator[T]) pick(oldest bool) (full bool) {
@@ -19,13 +30,13 @@ func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 	return a.scan(0)
 }
 
-// scan picks the oldest entries whose lane is free, from one lane or, given 0,
+// scan picks the oldest entries whose lane is free, from one free lane or, given 0,
 // from all. It passes over whole lanes only, which keeps each lane in order.
 func (a *Accumulator[T]) scan(only uint64) (full bool) {
 	picked, bytes, waiting := a.picked[:0], 0, a.waiting()
 	for i := 0; i < len(waiting) && !full; i++ {
 		e := &waiting[i]
-		if only != 0 && e.lane != only || !a.free(e.lane) {
+		if e.lane != only && (only != 0 || !a.free(e.lane)) {
 			continue
 		}
 		if a.cfg.Bytes > 0 {

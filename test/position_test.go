@@ -201,8 +201,8 @@ func TestAResetVoidsTheCheckpointsBeforeIt(t *testing.T) {
 	w.commitReaches(20)
 	var lists atomic.Int32
 	m.Inject(func(key kmsg.Key) tap.Fault {
-		switch {
-		case key == kmsg.Fetch:
+		switch key {
+		case kmsg.Fetch:
 			return tap.Fault{Delay: 20 * time.Millisecond, Answer: func(r kmsg.Response) {
 				p := kmsg.FetchResponseTopicPartition{HighWatermark: 0}
 				if lists.Load() < 2 {
@@ -210,7 +210,7 @@ func TestAResetVoidsTheCheckpointsBeforeIt(t *testing.T) {
 				}
 				r.(*kmsg.FetchResponse).Topics = []kmsg.FetchResponseTopic{{Topic: w.cfg.Topic, Partitions: []kmsg.FetchResponseTopicPartition{p}}}
 			}}
-		case key == kmsg.ListOffsets:
+		case kmsg.ListOffsets:
 			lists.Add(1)
 			return tap.Fault{Answer: func(r kmsg.Response) {
 				r.(*kmsg.ListOffsetsResponse).Topics = []kmsg.ListOffsetsResponseTopic{{Topic: w.cfg.Topic, Partitions: []kmsg.ListOffsetsResponseTopicPartition{{}}}}

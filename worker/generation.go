@@ -53,7 +53,7 @@ func (w *Worker) consume(stop, work context.Context, src source.Generation) erro
 	g.cancelWork()
 	cancelCommits()
 	if g.ledger.inFlight != nil {
-		<-g.answers
+		g.answer(<-g.answers)
 	}
 	g.intake.dropWaiting(every)
 	w.monitor.end()
@@ -205,7 +205,7 @@ func (g *generation) canStart() bool {
 }
 
 func (g *generation) cut(now time.Time) (accumulator.Batch[message], bool) {
-	if g.drain.begun {
+	if g.drain.begun || g.ledger.windowFull() { // only the oldest messages can free a slot
 		return g.waiting.Flush()
 	}
 	cut, ok := g.waiting.Cut(now)

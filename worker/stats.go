@@ -16,7 +16,7 @@ type Stats struct {
 }
 
 // WorkerStats describes one group member.
-type WorkerStats struct {
+type WorkerStats struct { //nolint:revive // programs know it as kqbatch.WorkerStats
 	ID int `json:"id"`
 	// State is "joining", "consuming", "paused", "draining" or "stopped".
 	State      string `json:"state"`

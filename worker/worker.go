@@ -38,7 +38,7 @@ func New(id int, cfg Config, member source.Member) *Worker {
 		Count: cfg.ChunkSize, Wait: cfg.FlushInterval, Bytes: cfg.ChunkBytes, Size: message.bytes,
 		WholeLanes: cfg.Ordering == ByPartition,
 	}
-	if cfg.Ordering != Unordered {
+	if cfg.Ordering != Unordered && cfg.Processors > 1 { // one batch at a time is in order already
 		limits.Lane = w.lane
 	}
 	w.waiting = accumulator.New(limits)

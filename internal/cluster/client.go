@@ -159,7 +159,7 @@ type exchange[T any] struct {
 	result   T
 }
 
-func (e *exchange[T]) ApiKey() protocol.ApiKey { return e.call.Request.ApiKey() } //nolint:revive,staticcheck // protocol.Message's spelling
+func (e *exchange[T]) ApiKey() protocol.ApiKey { return e.call.Request.ApiKey() } //nolint:revive // protocol.Message's spelling
 
 func (e *exchange[T]) Broker(protocol.Cluster) (protocol.Broker, error) {
 	return protocol.Broker{ID: e.call.Broker}, nil

@@ -114,7 +114,7 @@ func (t *Tap) Relay(ctx context.Context, client net.Conn, address string) error 
 		defer untieClient()
 		defer untieBoth()
 		defer hangUp()
-		for t.exchange(client, broker) { //nolint:revive // the condition does the work
+		for t.exchange(client, broker) {
 		}
 	})
 	return nil
