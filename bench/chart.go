@@ -1,0 +1,70 @@
+package main
+
+import (
+	"errors"
+	"image/color"
+	"strconv"
+	"strings"
+
+	"gonum.org/v1/plot"
+	"gonum.org/v1/plot/plotter"
+	"gonum.org/v1/plot/vg"
+	"gonum.org/v1/plot/vg/draw"
+)
+
+// draw plots the rate against Processors.
+func (all results) draw(rows []row, file string) error {
+	var (
+		ideal, ordered, waitAll, clamped plotter.XYs
+		ticks                            plot.ConstantTicks
+	)
+	for _, r := range rows {
+		if !strings.HasPrefix(r.Name, "scale-") {
+			continue
+		}
+		point := func(row, contender string, figure func(sample) float64) plotter.XY {
+			median, _ := all.figures(row, contender, figure)
+			return plotter.XY{X: float64(r.Processors), Y: median / 1000}
+		}
+		ideal, ordered = append(ideal, point(r.Name, "ordered", r.ideal)), append(ordered, point(r.Name, "ordered", rate))
+		waitAll, clamped = append(waitAll, point(r.Name, "franz-wait-all", rate)), append(clamped, point("scale-1", "clamped", rate))
+		if r.Processors == 1 || r.Processors >= 16 {
+			ticks = append(ticks, plot.Tick{Value: float64(r.Processors), Label: strconv.Itoa(r.Processors)})
+		}
+	}
+	if len(ordered) == 0 {
+		return errors.New("-chart needs the scale rows")
+	}
+	p := plot.New()
+	p.Title.Text = "One partition, batches of 200, a sink that takes 100 ms"
+	p.X.Label.Text, p.Y.Label.Text = "Processors", "thousand messages a second"
+	p.X.Tick.Marker, p.Y.Min = ticks, 0
+	p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, vg.Points(10)
+	p.Add(plotter.NewGrid())
+	for _, series := range []struct {
+		name  string
+		xys   plotter.XYs
+		color color.Color
+		shape draw.GlyphDrawer
+	}{
+		{"kqbatch, OrderedCommit", ordered, color.RGBA{0, 114, 178, 255}, draw.CircleGlyph{}},
+		{"ideal", ideal, color.Black, nil},
+		{"franz-go, wait for all", waitAll, color.RGBA{213, 94, 0, 255}, draw.BoxGlyph{}},
+		{"kqbatch, clamped (one batch at a time)", clamped, color.RGBA{0, 158, 115, 255}, draw.PyramidGlyph{}},
+	} {
+		line, points, err := plotter.NewLinePoints(series.xys)
+		if err != nil {
+			return err
+		}
+		line.Color, line.Width, points.Color, points.Shape = series.color, vg.Points(2), series.color, series.shape
+		if p.Add(line); series.shape == nil {
+			line.Width, line.Dashes = vg.Points(1), []vg.Length{vg.Points(4), vg.Points(4)}
+			p.Legend.Add(series.name, line)
+			continue
+		}
+		p.Add(points)
+		p.Legend.Add(series.name, line, points)
+	}
+	p.X.Max, p.Y.Max = 1.03*p.X.Max, 1.03*p.Y.Max
+	return p.Save(8*vg.Inch, 4.2*vg.Inch, file)
+}

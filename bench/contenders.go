@@ -1,0 +1,165 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/IBM/sarama"
+	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+// flush is every batcher's longest wait for a partial batch.
+const flush = 100 * time.Millisecond
+
+// contenders consume a job's topic into the sink until the process exits.
+var contenders = map[string]func(job, *sink) error{
+	"ordered":           ours(kqbatch.Config{OrderedCommit: true}),
+	"ordered-skip":      ours(kqbatch.Config{OrderedCommit: true, SkipFinished: true}),
+	"ordered-key":       ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey}),
+	"ordered-key-skip":  ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey, SkipFinished: true}),
+	"ordered-partition": ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByPartition}),
+	"default":           ours(kqbatch.Config{}),
+	"clamped":           ours(kqbatch.Config{ManualCommit: true}),
+
+	"kafka-go":           kafkaGoReader,
+	"sarama":             saramaGroup,
+	"franz-poll":         franzPoll,
+	"franz-wait-all":     franzWaitAll(1),
+	"franz-wait-all-x8":  franzWaitAll(8),
+	"franz-wait-all-x32": franzWaitAll(32),
+}
+
+func placeMessage(m *kafka.Message) (int, int64) { return m.Partition, m.Offset }
+func placeRecord(r **kgo.Record) (int, int64)    { return int((*r).Partition), (*r).Offset }
+
+func ours(cfg kqbatch.Config) func(job, *sink) error {
+	return func(j job, s *sink) error {
+		cfg.Topic, cfg.Group, cfg.Offset, cfg.Workers, cfg.Processors, cfg.ChunkSize = j.Topic, j.Group, "first", 1, j.Processors, chunkSize
+		return kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: j.Brokers, Dial: j.dial}), cfg,
+			kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
+				write(s, msgs, placeMessage)
+				return nil
+			}), kqbatch.WithFlushInterval(flush), kqbatch.WithLogger(slog.New(slog.DiscardHandler))).Run(context.Background())
+	}
+}
+
+// kafkaGoReader commits in the background, which is the Reader's fast setting.
+func kafkaGoReader(j job, s *sink) error {
+	reader := kafka.NewReader(kafka.ReaderConfig{
+		Brokers: j.Brokers, Topic: j.Topic, GroupID: j.Group, StartOffset: kafka.FirstOffset, Dialer: &kafka.Dialer{DialFunc: j.dial},
+		MinBytes: 1024, MaxBytes: 10 << 20, MaxWait: 500 * time.Millisecond, QueueCapacity: 4096, CommitInterval: time.Second,
+	})
+	for batch := make([]kafka.Message, 0, chunkSize); ; batch = batch[:0] {
+		ctx, cancel := context.WithTimeout(context.Background(), flush)
+		for len(batch) < chunkSize {
+			m, err := reader.FetchMessage(ctx)
+			if err != nil {
+				break
+			}
+			batch = append(batch, m)
+		}
+		if cancel(); len(batch) == 0 {
+			continue
+		}
+		write(s, batch, placeMessage)
+		if err := reader.CommitMessages(context.Background(), batch...); err != nil {
+			return err
+		}
+	}
+}
+
+type saramaDialer struct{ job }
+
+func (d saramaDialer) Dial(network, address string) (net.Conn, error) {
+	return d.dial(context.Background(), network, address)
+}
+
+func saramaGroup(j job, s *sink) error {
+	cfg := sarama.NewConfig()
+	cfg.Version, cfg.ChannelBufferSize = sarama.V3_6_0_0, 4096
+	cfg.Consumer.Offsets.Initial = sarama.OffsetOldest
+	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = j.Proxy != "", saramaDialer{j}
+	group, err := sarama.NewConsumerGroup(j.Brokers, j.Group, cfg)
+	for err == nil {
+		err = group.Consume(context.Background(), []string{j.Topic}, saramaBatcher{s})
+	}
+	return err
+}
+
+// A saramaBatcher runs one batch at a time for each partition.
+type saramaBatcher struct{ *sink }
+
+func (saramaBatcher) Setup(sarama.ConsumerGroupSession) error   { return nil }
+func (saramaBatcher) Cleanup(sarama.ConsumerGroupSession) error { return nil }
+
+func (b saramaBatcher) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
+	batch, timer := make([]*sarama.ConsumerMessage, 0, chunkSize), time.NewTimer(flush)
+	for {
+		select {
+		case m, ok := <-claim.Messages():
+			if !ok {
+				return nil
+			}
+			if batch = append(batch, m); len(batch) < chunkSize {
+				continue
+			}
+		case <-timer.C:
+		}
+		if len(batch) > 0 {
+			write(b.sink, batch, func(m **sarama.ConsumerMessage) (int, int64) { return int((*m).Partition), (*m).Offset })
+			session.MarkMessage(batch[len(batch)-1], "")
+		}
+		batch = batch[:0]
+		timer.Reset(flush)
+	}
+}
+
+func franzClient(j job, opts ...kgo.Opt) (*kgo.Client, error) {
+	return kgo.NewClient(append(opts, kgo.SeedBrokers(j.Brokers...), kgo.Dialer(j.dial), kgo.ConsumeTopics(j.Topic), kgo.ConsumerGroup(j.Group))...)
+}
+
+// franzPoll is the bare loop, with automatic commits.
+func franzPoll(j job, s *sink) error {
+	client, err := franzClient(j, kgo.FetchMaxBytes(10<<20))
+	for err == nil {
+		fetches := client.PollFetches(context.Background())
+		fetches.EachPartition(func(p kgo.FetchTopicPartition) {
+			for chunk := range slices.Chunk(p.Records, chunkSize) {
+				write(s, chunk, placeRecord)
+			}
+		})
+		err = fetches.Err()
+	}
+	return err
+}
+
+// franzWaitAll is the usual safe pattern: poll rounds × Processors chunks, run
+// Processors of them at a time, wait for all, commit.
+func franzWaitAll(rounds int) func(job, *sink) error {
+	return func(j job, s *sink) error {
+		opts := []kgo.Opt{kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll()}
+		if j.Data.Partitions == 1 { // so that a fetch holds whole polls
+			opts = append(opts, kgo.FetchMaxPartitionBytes(32<<20))
+		}
+		client, err := franzClient(j, opts...)
+		for err == nil {
+			fetches := client.PollRecords(context.Background(), rounds*j.Processors*chunkSize)
+			var calls errgroup.Group
+			calls.SetLimit(j.Processors)
+			for chunk := range slices.Chunk(fetches.Records(), chunkSize) {
+				calls.Go(func() error { write(s, chunk, placeRecord); return nil })
+			}
+			err = errors.Join(calls.Wait(), fetches.Err(), client.CommitUncommittedOffsets(context.Background()))
+			client.AllowRebalance()
+		}
+		return err
+	}
+}

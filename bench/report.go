@@ -1,0 +1,64 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+)
+
+func rate(s sample) float64 { return s.Rate }
+
+// figures returns the median of a figure, and the distance from its lowest to
+// its highest as a share of that.
+func (all results) figures(row, contender string, figure func(sample) float64) (median, spread float64) {
+	var values []float64
+	for _, s := range all[[2]string{row, contender}] {
+		values = append(values, figure(s))
+	}
+	n := len(values)
+	if n == 0 {
+		return 0, 0
+	}
+	slices.Sort(values)
+	median = (values[n/2] + values[(n-1)/2]) / 2
+	return median, (values[n-1] - values[0]) / median
+}
+
+func (r row) ideal(s sample) float64 { return float64(r.Processors*chunkSize) / s.SinkSeconds }
+
+// print writes Markdown tables: slow sinks, no-op sinks, then memory and idling.
+func (all results) print(w io.Writer, rows []row) {
+	var slow, fast, rest strings.Builder
+	for _, r := range rows {
+		title := r.Title
+		for _, c := range r.Contenders {
+			median := func(figure func(sample) float64) float64 { m, _ := all.figures(r.Name, c, figure); return m }
+			perSecond, spread := all.figures(r.Name, c, rate)
+			cpu := median(func(s sample) float64 { return s.CPU })
+			common := fmt.Sprintf("| %s | %s | %.0f | %.1f %% |", title, c, perSecond, 100*spread)
+			switch title = ""; {
+			case r.Blocked:
+				fmt.Fprintf(&rest, "| %s | %.0f MiB at its peak |\n", r.Title, median(func(s sample) float64 { return s.PeakRSS })/(1<<20))
+			case r.Data.Messages == 0:
+				fmt.Fprintf(&rest, "| %s | %.2f %% of a core |\n", r.Title, 100*cpu)
+			case r.Sink == 0:
+				fmt.Fprintf(&fast, "%s %.0f | %.3f |\n", common, 1e9*cpu, median(func(s sample) float64 { return s.Allocs }))
+			default:
+				sinkTime := median(func(s sample) float64 { return s.SinkSeconds })
+				fmt.Fprintf(&slow, "%s %.1f | %.3f |\n", common, 1e3*sinkTime, median(func(s sample) float64 { return s.Rate / r.ideal(s) }))
+				if r.Data.Keys == "zipf" {
+					fmt.Fprintf(&slow, "| | the limit of its hottest key, %.1f %% of messages | %.0f | | | |\n", 100*hottestShare(), chunkSize/sinkTime/hottestShare())
+				}
+			}
+		}
+	}
+	table := func(body *strings.Builder, columns ...string) {
+		if body.Len() > 0 {
+			fmt.Fprintf(w, "\n| %s |\n|%s\n%s", strings.Join(columns, " | "), strings.Repeat(" --- |", len(columns)), body)
+		}
+	}
+	table(&slow, "Workload", "Contender", "Messages/s", "Spread", "Sink, ms", "Of ideal")
+	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message")
+	table(&rest, "Workload", "ordered")
+}

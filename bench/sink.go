@@ -1,0 +1,111 @@
+package main
+
+import (
+	"bytes"
+	"slices"
+	"sync"
+	"time"
+)
+
+const straggle = 500 * time.Millisecond
+
+// A call is one call of the sink, in seconds since the contender started.
+type call struct {
+	Start, End float64
+	Messages   int
+}
+
+// The sink is the same for every contender: it marks each message, then sleeps.
+type sink struct {
+	workload
+	epoch time.Time
+	seen  [][]byte // by partition and offset
+
+	mu        sync.Mutex
+	begun     uint64
+	calls     []call
+	delivered int
+	first     chan struct{} // closed by the first call
+	whole     chan struct{} // closed when as many messages as the topic has are done
+}
+
+func newSink(w workload) *sink {
+	s := &sink{workload: w, epoch: time.Now(), first: make(chan struct{}), whole: make(chan struct{})}
+	if !w.Blocked {
+		s.calls = make([]call, 0, 2*w.Data.Messages/chunkSize)
+		for range w.Data.Partitions {
+			s.seen = append(s.seen, make([]byte, w.Data.Messages/w.Data.Partitions))
+		}
+	}
+	return s
+}
+
+// write takes a batch of any client's messages. place gives one's partition and offset.
+func write[M any](s *sink, batch []M, place func(*M) (int, int64)) {
+	start := time.Since(s.epoch)
+	s.mu.Lock()
+	if s.begun++; s.begun == 1 {
+		close(s.first)
+	}
+	pause := s.Sink
+	if s.Stragglers && s.begun/100*0x9e3779b97f4a7c15>>33%100 == s.begun%100 { // one call in each hundred
+		pause = straggle
+	}
+	s.mu.Unlock()
+	if s.Blocked {
+		select {}
+	}
+	time.Sleep(pause)
+	for i := range batch {
+		partition, offset := place(&batch[i])
+		s.seen[partition][offset] = 1
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calls = append(s.calls, call{start.Seconds(), time.Since(s.epoch).Seconds(), len(batch)})
+	if s.delivered += len(batch); s.delivered >= s.Data.Messages && s.delivered-len(batch) < s.Data.Messages {
+		close(s.whole)
+	}
+}
+
+// reach returns, for each partition, the end of the highest message seen.
+// Like missing, it reads marks that calls may be setting; a mark is one byte and
+// is never cleared.
+func (s *sink) reach() (ends []int) {
+	for _, seen := range s.seen {
+		ends = append(ends, bytes.LastIndexByte(seen, 1)+1)
+	}
+	return ends
+}
+
+// missing counts the messages below ends that have not been seen.
+func (s *sink) missing(ends []int) (n int) {
+	for partition, end := range ends {
+		n += bytes.Count(s.seen[partition][:end], []byte{0})
+	}
+	return n
+}
+
+func (s *sink) snapshot() (calls []call, delivered int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.calls), s.delivered
+}
+
+// steady returns the rate and the mean time of a call between two moments. A call
+// that crosses an edge counts in proportion, so calls that finish in waves do
+// not make the rate depend on where the edges fall.
+func steady(calls []call, from, to float64) (rate, mean float64) {
+	var messages, count, busy float64
+	for _, c := range calls {
+		if inside := min(c.End, to) - max(c.Start, from); inside >= 0 {
+			share := 1.0
+			if c.End > c.Start {
+				share = inside / (c.End - c.Start)
+			}
+			messages, count, busy = messages+share*float64(c.Messages), count+share, busy+inside
+		}
+	}
+	return messages / (to - from), busy / count
+}
