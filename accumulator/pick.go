@@ -33,6 +33,14 @@ func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 // scan picks the oldest entries whose lane is free, from one free lane or, given 0,
 // from all. It passes over whole lanes only, which keeps each lane in order.
 func (a *Accumulator[T]) scan(only uint64) (full bool) {
+	if a.cfg.Lane == nil && a.cfg.Bytes <= 0 { // then picked is always 0, 1, 2 …
+		n := min(a.Len(), a.cfg.Count)
+		for len(a.picked) < n {
+			a.picked = append(a.picked, len(a.picked))
+		}
+		a.picked = a.picked[:n]
+		return n == a.cfg.Count
+	}
 	picked, bytes, waiting := a.picked[:0], 0, a.waiting()
 	for i := 0; i < len(waiting) && !full; i++ {
 		e := &waiting[i]

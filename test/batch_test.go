@@ -168,3 +168,16 @@ func TestABacklogStarvesNoOtherTopic(t *testing.T) {
 	w.settled(101)
 	assert.Less(t, slices.Index(topics.all(), quiet), 50)
 }
+
+// The upper bound is asserted on a fake clock, in package sim.
+func TestALoneMessageUnderTheDefaults(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg = kqbatch.Config{Topic: w.cfg.Topic, Group: w.cfg.Group}
+	w.start(succeed, kqbatch.WithFlushInterval(0)).owns(1)
+	time.Sleep(2 * time.Second) // for the other workers to join
+	began := time.Now()
+	w.send(&kgo.Record{Topic: w.cfg.Topic, Value: make([]byte, 20)})
+	w.settled(1)
+	assert.GreaterOrEqual(t, time.Since(began), time.Second)
+	t.Log("it was handled after", time.Since(began))
+}

@@ -5,6 +5,8 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"sync/atomic"
 	"testing"
@@ -221,4 +223,27 @@ func TestOtherBrokersStandInForALoneSeed(t *testing.T) {
 	require.NoError(t, fake.MoveTopicPartition(w.cfg.Topic, 0, 1+fake.LeaderFor(w.cfg.Topic, 0)%2))
 	w.Produce(w.records(0, 10)...)
 	w.commitReaches(10)
+}
+
+func TestAWebServersPortIsNamedAsNotKafka(t *testing.T) {
+	w := newWorld(t, 0)
+	server := httptest.NewUnstartedServer(http.NotFoundHandler())
+	server.Config.ReadHeaderTimeout = 50 * time.Millisecond
+	server.Config.ConnState = func(conn net.Conn, state http.ConnState) {
+		if state == http.StateActive { // as servers do that refuse a bad request at once
+			_, _ = conn.Write([]byte("HTTP/1.1 400 Bad Request\r\n\r\n"))
+		}
+	}
+	server.Start()
+	defer server.Close()
+	m, _ := w.untapped(kqbatch.KafkaConfig{Brokers: []string{server.Listener.Addr().String()}})
+	require.ErrorIs(t, w.unhealthy(m, "does not answer as a Kafka broker"), kqbatch.ErrNotJoined)
+	m.stop()
+}
+
+func TestAnUntrustedCertificateIsNamed(t *testing.T) {
+	w, cfg, _ := secureWorld(t)
+	cfg.TLS = &tls.Config{RootCAs: x509.NewCertPool(), MinVersion: tls.VersionTLS12}
+	m, _ := w.untapped(cfg)
+	assert.ErrorAs(t, w.unhealthy(m, "certificate"), new(x509.UnknownAuthorityError))
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/spans"
 	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/rig"
 	"github.com/kqbatch/kqbatch/test/tap"
 )
 
@@ -170,4 +172,25 @@ func TestRangesServeInterleavedKeys(t *testing.T) {
 	m.stop()
 	w.start(succeed)
 	w.caughtUp()
+}
+
+func TestAnOperatorsResetToTheSameOffsetVoidsTheRanges(t *testing.T) {
+	rig.NeedReal(t)
+	w := newWorld(t, 1)
+	w.cfg.SkipFinished = true
+	w.produce(0, 30)
+	w.seed(0, w.seedRanges(func(*resume.Payload) {}))
+	tool, err := rig.Tool("consumer.group.ConsumerGroupCommand", "--bootstrap-server", w.Addrs[0], "--group", w.cfg.Group, "--topic", w.cfg.Topic,
+		"--reset-offsets", "--to-datetime", "2020-01-01T00:00:00.000", "--execute")
+	require.NoError(t, err)
+	require.NoError(t, tool.Run())
+	w.start(succeed)
+	w.caughtUp()
+	assert.Equal(t, 10, w.report().Repeated)
+}
+
+func TestABrokerTakesTheLongestMetadata(t *testing.T) {
+	w := newWorld(t, 1)
+	w.seed(0, strings.Repeat("x", resume.MaxLen))
+	assert.Len(t, w.metadata(), resume.MaxLen)
 }

@@ -1,5 +1,5 @@
 // Package cluster sends requests to brokers over kafka-go's Transport, which
-// supplies pooling, TLS and SASL.
+// supplies pooling, version negotiation and SASL.
 //
 // It routes and frames each request itself. The Transport's own routing answers
 // metadata from a stale cache, looks up the coordinator before every group
@@ -62,7 +62,7 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 	open, cancel := context.WithCancel(context.Background())
 	return &Client{
 		transport: &kafka.Transport{
-			Dial: dialUntil(open, cfg.Dial), ClientID: cfg.ClientID, TLS: cfg.TLS, SASL: cfg.SASL,
+			Dial: cfg.dialUntil(open), ClientID: cfg.ClientID, SASL: cfg.SASL,
 			// The Transport learns broker addresses on this period, and only so.
 			MetadataTTL: 3 * time.Second, MetadataTopics: topics,
 			Context: open,

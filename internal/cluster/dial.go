@@ -1,7 +1,10 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"fmt"
 	"net"
 	"time"
 )
@@ -14,7 +17,8 @@ type DialFunc = func(ctx context.Context, network, address string) (net.Conn, er
 
 // dialUntil ties dials and sockets to open. The Transport closes only idle
 // connections; one that waits for a silent broker would outlive Close.
-func dialUntil(open context.Context, dial DialFunc) DialFunc {
+func (cfg Config) dialUntil(open context.Context) DialFunc {
+	dial := cfg.Dial
 	if dial == nil {
 		dial = new(net.Dialer).DialContext
 	}
@@ -26,13 +30,35 @@ func dialUntil(open context.Context, dial DialFunc) DialFunc {
 		if err != nil {
 			return nil, err
 		}
-		return &socket{conn, context.AfterFunc(open, func() { _ = conn.Close() })}, nil
+		s := &socket{Conn: conn, untie: context.AfterFunc(open, func() { _ = conn.Close() })}
+		if cfg.TLS != nil { // here, so that socket.Read sees plain text
+			settings := cfg.TLS.Clone()
+			host, _, _ := net.SplitHostPort(address)
+			settings.ServerName = cmp.Or(settings.ServerName, host)
+			s.Conn = tls.Client(conn, settings)
+		}
+		return s, nil
 	}
 }
 
 type socket struct {
 	net.Conn
-	untie func() bool
+	untie    func() bool
+	answered bool
+}
+
+// Read refuses a first answer that is not a small Kafka frame. The Transport
+// would take "HTTP/1.1 400" for lengths, and allocate gigabytes.
+func (s *socket) Read(p []byte) (int, error) {
+	n, err := s.Conn.Read(p)
+	if !s.answered && n > 0 {
+		if p[0] != 0 {
+			_ = s.Conn.Close()
+			return 0, fmt.Errorf("%v does not answer as a Kafka broker; check the port, and whether it needs TLS", s.RemoteAddr())
+		}
+		s.answered = true
+	}
+	return n, err
 }
 
 func (s *socket) Close() error {

@@ -153,7 +153,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, now time.Time) error {
 		f.push(p, queued{chunk: chunk})
 		p.fetchAt, p.served = res.Next, f.responses
 	}
-	p.backlog = res.Largest > 0 && res.HighWaterMark > p.fetchAt
+	p.backlog = res.Largest > 0 && res.readable > p.fetchAt
 	if res.Largest > 0 {
 		p.largest = res.Largest
 	}

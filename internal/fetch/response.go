@@ -26,8 +26,9 @@ type response struct {
 // A result is one partition's answer. It can have both chunks and an error.
 type result struct {
 	record.Fetched
-	chunks []*record.Chunk
-	err    error
+	readable int64 // how far a fetch at this isolation level can go
+	chunks   []*record.Chunk
+	err      error
 }
 
 // read parses a fetch response of version 4 to 11 as it arrives, so that record
@@ -66,7 +67,7 @@ func (q *query) read(r *wire.Reader, version int16) (*response, error) {
 func (q *query) readPartition(r *wire.Reader, version int16, id record.Partition) *result {
 	res := &result{err: cluster.Err(r.Int16())}
 	res.Partition, res.Next, res.HighWaterMark = id, q.offsets[id], r.Int64()
-	r.Int64() // last stable offset
+	lastStable := r.Int64()
 	if version >= 5 {
 		r.Int64() // log start offset
 	}
@@ -74,8 +75,8 @@ func (q *query) readPartition(r *wire.Reader, version int16, id record.Partition
 	for n := r.Count(16); n > 0 && r.Err() == nil; n-- {
 		aborted = append(aborted, record.Transaction{Producer: r.Int64(), FirstOffset: r.Int64()})
 	}
-	if q.readCommitted {
-		res.Aborted = record.NewAborted(aborted)
+	if res.readable = res.HighWaterMark; q.readCommitted {
+		res.Aborted, res.readable = record.NewAborted(aborted), lastStable
 	}
 	if version >= 11 {
 		r.Int32() // preferred read replica, which is set only for a client that names its rack

@@ -97,5 +97,5 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("order:          %d out of order, %d overlapping\n", report.Violations[check.LaneOrder], report.Violations[check.LaneOverlap])
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
 	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
-	fmt.Printf("longest stall:  %v\n", report.LongestStall.Round(100*time.Millisecond))
+	fmt.Printf("longest stall:  %v, of any one partition\n", report.LongestStall.Round(100*time.Millisecond))
 }

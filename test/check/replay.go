@@ -20,10 +20,11 @@ type lane struct {
 }
 
 type partition struct {
-	log      []*message
-	prefix   int // log[:prefix] is settled
-	stored   int64
-	storedAt int // the step at which stored was; 0 if never
+	log        []*message
+	prefix     int // log[:prefix] is settled
+	stored     int64
+	lastSettle time.Time
+	storedAt   int // the step at which stored was; 0 if never
 }
 
 // A turn is the state of one Generation.
@@ -43,7 +44,6 @@ type replay struct {
 	rules      Rules
 	step       int
 	now        time.Time
-	lastSettle time.Time
 	messages   map[Ref]*message
 	lanes      []*lane
 	partitions map[Partition]*partition
@@ -213,15 +213,16 @@ func (r *replay) ended(call *Call) {
 }
 
 func (r *replay) settle(refs []Ref, cutShort bool) {
-	if !r.lastSettle.IsZero() {
-		r.LongestStall = max(r.LongestStall, r.now.Sub(r.lastSettle))
-	}
-	r.lastSettle = r.now
 	for _, ref := range refs {
 		m := r.messages[ref]
 		if m == nil {
 			continue // began has reported it
 		}
+		p := r.partitions[ref.Partition]
+		if !p.lastSettle.IsZero() {
+			r.LongestStall = max(r.LongestStall, r.now.Sub(p.lastSettle))
+		}
+		p.lastSettle = r.now
 		if m.settled++; m.settled > 1 {
 			if r.Repeated++; r.rules.Graceful {
 				r.violate(HandOver, "%v was settled twice", ref)

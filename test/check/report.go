@@ -58,7 +58,7 @@ type Report struct {
 	Commits, LateCommits     int // LateCommits set a stored offset back
 	Unclean                  int // generations that ended with begun messages uncommitted
 	WidestWindow             int
-	LongestStall             time.Duration // between two settled batches, anywhere in the group
+	LongestStall             time.Duration // between two settled messages of a partition
 
 	Violations map[Guarantee]int
 	first      map[Guarantee]string
