@@ -38,7 +38,12 @@ func (all results) draw(rows []row, file string) error {
 	p := plot.New()
 	p.Title.Text = "One partition, batches of 200, a sink that takes 100 ms"
 	p.X.Label.Text, p.Y.Label.Text = "Processors", "thousand messages a second"
-	p.X.Tick.Marker, p.Y.Min = ticks, 0
+	var levels plot.ConstantTicks
+	for y := 0; float64(y) <= ideal[len(ideal)-1].Y; y += 100 {
+		levels = append(levels, plot.Tick{Value: float64(y), Label: strconv.Itoa(y)})
+	}
+	p.X.Tick.Marker, p.Y.Tick.Marker, p.Y.Min = ticks, levels, 0
+	p.Title.Padding, p.Legend.Padding, p.Legend.YOffs = vg.Points(10), vg.Points(4), vg.Points(-20)
 	p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, vg.Points(10)
 	p.Add(plotter.NewGrid())
 	for _, series := range []struct {

@@ -100,6 +100,6 @@ func (j job) javaCommand(ctx context.Context) (*exec.Cmd, error) {
 		straggler = straggle
 	}
 	args := fmt.Sprintln(j.Brokers[0], j.Topic, j.Group, ordering, j.Processors, chunkSize, j.Sink.Milliseconds(), straggler.Milliseconds(), j.Duration.Milliseconds())
-	return exec.CommandContext(ctx, "java", append([]string{"-XX:+UseParallelGC", "-Xms1g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", classPath, source}, strings.Fields(args)...)...),
+	return exec.CommandContext(ctx, "java", append([]string{"-XX:+UseParallelGC", "-Xms6g", "-Xmn4g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", classPath, source}, strings.Fields(args)...)...),
 		os.WriteFile(source, javaPeer, 0o644)
 }

@@ -20,7 +20,7 @@ public class Peer {
         int processors = Integer.parseInt(args[4]), chunk = Integer.parseInt(args[5]);
         long sink = Long.parseLong(args[6]), straggle = Long.parseLong(args[7]), epoch = System.nanoTime();
         var consumer = new KafkaConsumer<>(Map.<String, Object>of("bootstrap.servers", args[0], "group.id", args[2],
-            "auto.offset.reset", "earliest", "enable.auto.commit", false, "max.poll.records", 10_000,
+            "auto.offset.reset", "earliest", "enable.auto.commit", false, "max.poll.records", args[3].equals("KEY") ? 10_000 : 2_000,
             "max.partition.fetch.bytes", 10 << 20), new StringDeserializer(), new ByteArrayDeserializer());
         var processor = ParallelStreamProcessor.createEosStreamProcessor(ParallelConsumerOptions.<String, byte[]>builder()
             .consumer(consumer).ordering(ParallelConsumerOptions.ProcessingOrder.valueOf(args[3]))

@@ -1,0 +1,59 @@
+// Package install tries the README's install steps on the committed HEAD, from a
+// module outside the checkout.
+package install
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kqbatch/kqbatch/test/rig"
+)
+
+const module = "github.com/kqbatch/kqbatch"
+
+func run(t *testing.T, dir string, env []string, args ...string) string {
+	cmd := exec.Command(args[0], args[1:]...)
+	var stderr strings.Builder
+	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), env...), &stderr
+	out, err := cmd.Output()
+	require.NoError(t, err, "%v\n%s", args, &stderr)
+	return strings.TrimSpace(string(out))
+}
+
+func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
+	rig.NeedReal(t) // not for the broker's sake: `make test` should not need git or a module proxy
+	cluster := rig.New(t)
+	root, head := run(t, ".", nil, "git", "rev-parse", "--show-toplevel"), run(t, ".", nil, "git", "rev-parse", "HEAD")
+	proxy := "file://" + filepath.Join(run(t, ".", nil, "go", "env", "GOMODCACHE"), "cache", "download") + "," + run(t, ".", nil, "go", "env", "GOPROXY")
+	work := t.TempDir()
+	cache := filepath.Join(work, "cache")
+
+	try := func(route string, env []string, steps ...[]string) {
+		dir, topic := filepath.Join(work, route), cluster.Topic(1)
+		require.NoError(t, os.CopyFS(dir, os.DirFS("testdata")))
+		env = append([]string{"GOWORK=off", "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOMODCACHE=" + cache, "GOPROXY=" + proxy, "GONOSUMDB=*"}, env...)
+		run(t, dir, env, "go", "mod", "init", "example.com/app")
+		for _, step := range steps {
+			run(t, dir, env, step...)
+		}
+		run(t, dir, env, "go", "mod", "tidy")
+		assert.Equal(t, `got {"id":1} refused`, run(t, dir, env, "go", "run", "./base", cluster.Addrs[0], topic), route)
+		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./otel", cluster.Addrs[0], topic), route)
+		assert.EqualValues(t, 1, cluster.Committed(topic, topic)[0], route)
+	}
+
+	try("clone", nil, []string{"go", "mod", "edit", "-replace", module + "=" + root, "-replace", module + "/kqotel=" + root + "/kqotel"})
+	try("git", []string{"GOPRIVATE=" + module, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + root + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module},
+		[]string{"go", "get", module + "@" + head, module + "/kqotel@" + head})
+
+	// That left module zips in the cache, which has the layout of a proxy.
+	version := run(t, filepath.Join(work, "git"), []string{"GOWORK=off", "GOMODCACHE=" + cache}, "go", "list", "-m", "-f", "{{.Version}}", module)
+	try("zip", []string{"GOMODCACHE=" + cache + "-2", "GOPROXY=file://" + filepath.Join(cache, "cache", "download") + "," + proxy},
+		[]string{"go", "get", module + "@" + version, module + "/kqotel@" + version})
+}
