@@ -7,8 +7,8 @@ SCHEDULES ?= 10000
 # Every module, on an embedded broker. The root is also tested alone, with the
 # dependency versions that its users get.
 test:
-	go test -race -count=1 -skip TestSchedules work
-	go test -race -count=1 ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
+	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test work
+	go test -race -count=1 -vet=off ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
 	GOWORK=off go test -count=1 ./...
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.

@@ -85,7 +85,7 @@ func (d saramaDialer) Dial(network, address string) (net.Conn, error) {
 func saramaGroup(j job, s *sink) error {
 	cfg := sarama.NewConfig()
 	cfg.Version, cfg.ChannelBufferSize = sarama.V3_6_0_0, 4096
-	cfg.Consumer.Offsets.Initial = sarama.OffsetOldest
+	cfg.Consumer.Offsets.Initial, cfg.Consumer.Fetch.Default = sarama.OffsetOldest, j.partitionBytes()
 	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = j.Proxy != "", saramaDialer{j}
 	group, err := sarama.NewConsumerGroup(j.Brokers, j.Group, cfg)
 	for err == nil {
@@ -122,13 +122,16 @@ func (b saramaBatcher) ConsumeClaim(session sarama.ConsumerGroupSession, claim s
 	}
 }
 
+// partitionBytes is the peers' fetch size for a partition: kqbatch's share or more.
+func (j job) partitionBytes() int32 { return max(12<<20/int32(j.Data.Partitions), 1<<20) }
+
 func franzClient(j job, opts ...kgo.Opt) (*kgo.Client, error) {
 	return kgo.NewClient(append(opts, kgo.SeedBrokers(j.Brokers...), kgo.Dialer(j.dial), kgo.ConsumeTopics(j.Topic), kgo.ConsumerGroup(j.Group))...)
 }
 
 // franzPoll is the bare loop, with automatic commits.
 func franzPoll(j job, s *sink) error {
-	client, err := franzClient(j, kgo.FetchMaxBytes(10<<20))
+	client, err := franzClient(j, kgo.FetchMaxBytes(12<<20), kgo.FetchMaxPartitionBytes(j.partitionBytes()))
 	for err == nil {
 		fetches := client.PollFetches(context.Background())
 		fetches.EachPartition(func(p kgo.FetchTopicPartition) {
@@ -145,11 +148,8 @@ func franzPoll(j job, s *sink) error {
 // Processors of them at a time, wait for all, commit.
 func franzWaitAll(rounds int) func(job, *sink) error {
 	return func(j job, s *sink) error {
-		opts := []kgo.Opt{kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll()}
-		if j.Data.Partitions == 1 { // so that a fetch holds whole polls
-			opts = append(opts, kgo.FetchMaxPartitionBytes(32<<20))
-		}
-		client, err := franzClient(j, opts...)
+		// A fetch must hold whole polls.
+		client, err := franzClient(j, kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll(), kgo.FetchMaxPartitionBytes(32<<20/int32(j.Data.Partitions)))
 		for err == nil {
 			fetches := client.PollRecords(context.Background(), rounds*j.Processors*chunkSize)
 			var calls errgroup.Group

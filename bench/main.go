@@ -85,7 +85,7 @@ func startBroker(haveJava bool) (addrs []string, name string, stop func(), err e
 }
 
 func run(ctx context.Context) error {
-	_, noJava := exec.LookPath("java")
+	_, noJava := exec.LookPath("mvn") // which needs Java
 	rows, err := chooseRows(noJava == nil)
 	if err != nil {
 		return err

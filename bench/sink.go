@@ -15,7 +15,7 @@ type call struct {
 	Messages   int
 }
 
-// The sink is the same for every contender: it marks each message, then sleeps.
+// The sink is the same for every contender: it sleeps, then marks each message.
 type sink struct {
 	workload
 	epoch time.Time

@@ -32,7 +32,8 @@ type Config struct {
 	Propagator propagation.TextMapPropagator
 }
 
-// Telemetry holds the instruments. One may serve many consumers.
+// Telemetry holds the instruments. One may serve many consumers; those of one
+// group then need different Names, or their gauges collide.
 type Telemetry struct {
 	meter      metric.Meter
 	tracer     trace.Tracer

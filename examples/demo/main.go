@@ -147,8 +147,8 @@ func drain(ctx context.Context, out io.Writer, k *kqbatch.Kafka, cfg kqbatch.Con
 	}
 	rate := float64(messages) / s.last.Sub(s.first).Seconds()
 	fmt.Fprintf(out, "\r%-8s %7.0f messages/s, %d lost, %d repeated%10s\n", mode, rate, lost, repeated, "")
-	if lost > 0 {
-		return 0, errors.New("messages were lost")
+	if lost > 0 || repeated > 0 {
+		return 0, errors.New("messages were lost or repeated")
 	}
 	return rate, nil
 }

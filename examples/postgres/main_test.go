@@ -41,7 +41,7 @@ func event(dice *rand.Rand, topic string) *kgo.Record {
 	case n < 100:
 		return r
 	case n < 102:
-		r.Value = []byte("not JSON")
+		r.Value = []byte([]string{"not JSON", "{}"}[n%2])
 		return r
 	case n < 104:
 		a.Balance = -1
@@ -60,7 +60,7 @@ func replay(records []*kgo.Record) (table map[string]account, bad map[string]boo
 		switch {
 		case r.Value == nil:
 			delete(table, string(r.Key))
-		case json.Unmarshal(r.Value, &a) != nil || a.Balance < 0 || a.Name == "\x00":
+		case json.Unmarshal(r.Value, &a) != nil || a.Balance < 0 || a.Name == "" || a.Name == "\x00":
 			bad[fmt.Sprint(r.Partition, "/", r.Offset)] = true
 		default:
 			table[string(r.Key)] = a

@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS account_versions (
 CREATE OR REPLACE VIEW accounts AS SELECT id, name, balance FROM account_versions WHERE NOT deleted`
 
 // One statement cannot change a row twice, so it takes each key's newest event.
+// An older one in the same batch is never checked, and so is never a dead letter.
 // Sorted rows keep two overlapping owners from deadlocking.
 const apply = `
 INSERT INTO account_versions
@@ -46,6 +47,18 @@ type account struct {
 	Balance int64  `json:"balance"`
 }
 
+// parse gives the zero account for a deletion.
+func parse(value []byte) (a account, ok bool) {
+	var fields struct {
+		Name    *string
+		Balance *int64
+	}
+	if json.Unmarshal(value, &fields) != nil || fields.Name == nil || fields.Balance == nil {
+		return a, value == nil
+	}
+	return account{*fields.Name, *fields.Balance}, true
+}
+
 type sink struct{ pool *pgxpool.Pool }
 
 func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
@@ -56,9 +69,9 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		deleted           []bool
 	)
 	for _, m := range msgs {
-		var a account
-		if m.Key == nil || m.Value != nil && json.Unmarshal(m.Value, &a) != nil {
-			failed.Add(m, kqbatch.Permanent(errors.New("want a key, and an account in JSON or a nil value")))
+		a, ok := parse(m.Value)
+		if m.Key == nil || !ok {
+			failed.Add(m, kqbatch.Permanent(errors.New("want a key, and JSON with a name and a balance, or a nil value")))
 			continue
 		}
 		ids, names, balances = append(ids, string(m.Key)), append(names, a.Name), append(balances, a.Balance)

@@ -9,7 +9,7 @@
 //	KAFKA_SASL                   PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512,
 //	                             with KAFKA_USERNAME and KAFKA_PASSWORD
 //	STALL_TIMEOUT                default 5m
-//	LISTEN                       default 127.0.0.1:8080
+//	LISTEN                       default 127.0.0.1:8080; in a container, use :8080
 //
 // /healthz fails for any cause, /livez only for a stall. /stats is JSON.
 package main
@@ -68,7 +68,7 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 	}
 	consumer := kqbatch.New(kqbatch.NewKafka(s.kafka), s.consumer, write, telemetry.Option(), kqbatch.WithLogger(log),
 		kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
-		kqbatch.WithDeadLetterTopic(s.deadLetterTopic))
+		kqbatch.WithBisect(10), kqbatch.WithDeadLetterTopic(s.deadLetterTopic))
 	if _, err := telemetry.Observe(consumer); err != nil {
 		return err
 	}
