@@ -26,9 +26,9 @@ soak:
 	go test -count=1 -timeout 2h ./test/sim -run TestSchedules -v -rapid.checks=$(SCHEDULES) $(ARGS)
 
 fuzz:
-	go test ./internal/fetch -run '^$$' -fuzz FuzzResponse -fuzztime $(FUZZTIME)
-	go test ./internal/record -run '^$$' -fuzz FuzzRecords -fuzztime $(FUZZTIME)
-	go test ./internal/resume -run '^$$' -fuzz FuzzDecode -fuzztime $(FUZZTIME)
+	go test ./internal/fetch -run '^$$' -fuzz FuzzResponse -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
+	go test ./internal/record -run '^$$' -fuzz FuzzRecords -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
+	go test ./internal/resume -run '^$$' -fuzz FuzzDecode -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 
 chaos:
 	go run ./test/chaos $(ARGS)
