@@ -53,9 +53,9 @@ func TestAStuckKeyHoldsOnlyItself(t *testing.T) {
 	w.keyed("a-abab--cca")
 	f, release := holding(0)
 	w.start(f)
-	w.settled(6)
+	w.settled(7)
 	w.commitStays(0)
-	assert.Equal(t, 6, w.history.Count(), "all but the key's messages, and the nil key that shares its batch")
+	assert.Equal(t, 7, w.history.Count(), "all but the key's four messages")
 	release()
 	w.caughtUp()
 }

@@ -46,23 +46,6 @@ func TestPushSendsJSONInOrderAndCloseFlushes(t *testing.T) {
 	}
 }
 
-func TestThePushQueueIsBounded(t *testing.T) {
-	w := newWorld(t, 1)
-	p, relay := w.producer()
-	hold := make(chan struct{})
-	relay.On(kmsg.Produce, tap.Fault{Hold: hold})
-	expired, cancel := context.WithCancel(t.Context())
-	cancel()
-	value, pushed := strings.Repeat("x", 900<<10), 0
-	for ; p.Push(expired, value) == nil; pushed++ {
-		require.Less(t, pushed, 100)
-	}
-	assert.Equal(t, 36, pushed, "32 MiB")
-	close(hold)
-	require.NoError(t, p.Close())
-	assert.EqualValues(t, pushed, w.Ends(w.cfg.Topic)[0])
-}
-
 func TestCloseReportsWhatWasNotDelivered(t *testing.T) {
 	w := newWorld(t, 1, "max.message.bytes=1000")
 	p, _ := w.producer()

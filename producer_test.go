@@ -1,0 +1,31 @@
+package kqbatch
+
+import (
+	"context"
+	"net"
+	"testing"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/semaphore"
+)
+
+func TestThePushQueueIsBounded(t *testing.T) {
+	refuse := make(chan struct{})
+	p := NewKafka(KafkaConfig{Brokers: []string{"127.0.0.1:1"}, Dial: func(context.Context, string, string) (net.Conn, error) {
+		<-refuse
+		return nil, kafka.SASLAuthenticationFailed
+	}}).NewProducer("t")
+	p.room = semaphore.NewWeighted(5 * weight(kafka.Message{Value: []byte("1")}))
+	expired, cancel := context.WithCancel(context.Background())
+	cancel()
+	for range 5 {
+		require.NoError(t, p.Push(expired, 1))
+	}
+	require.ErrorContains(t, p.Push(expired, 1), "the queue is full")
+
+	close(refuse)
+	require.NoError(t, p.Push(context.Background(), 1), "it waits for room")
+	assert.ErrorContains(t, p.Close(), "6 pushed messages were not delivered")
+}
