@@ -29,6 +29,13 @@ type Config[T any] struct {
 	// WholeLanes fills a batch from a single lane when one has enough. Set it
 	// when lanes are few, or one mixed batch keeps all of them busy.
 	WholeLanes bool
+
+	// Weight, if set, says how many items one stands for, at least 1, so that a
+	// stream can be moved in slices. Count and Len then count by weight. It needs
+	// Split, which divides an item after the first n to keep a batch within
+	// Count. Both parts stay in the item's lane. Bytes never splits an item.
+	Weight func(T) int
+	Split  func(item T, n int) (head, rest T)
 }
 
 // A Batch is a set of items in the order in which they were added.
@@ -38,9 +45,10 @@ type Batch[T any] struct {
 }
 
 type entry[T any] struct {
-	item  T
-	added time.Duration // since the accumulator's epoch
-	lane  uint64
+	item   T
+	added  time.Duration // since the accumulator's epoch
+	lane   uint64
+	weight int
 }
 
 // An Accumulator holds items until they are cut into a batch. It is not safe
@@ -50,14 +58,15 @@ type Accumulator[T any] struct {
 	epoch   time.Time
 	entries []entry[T] // entries[head:] are waiting, oldest first
 	head    int
+	weight  int                 // of those waiting
 	busy    map[uint64]struct{} // lanes of the batches that are out
 	picked  []int               // scratch: ascending indexes into waiting()
 }
 
 // New returns an empty accumulator. It panics if cfg breaks a rule of Config.
 func New[T any](cfg Config[T]) *Accumulator[T] {
-	if cfg.Count <= 0 || cfg.Bytes > 0 && cfg.Size == nil {
-		panic("accumulator: Count must be positive, and Bytes needs Size")
+	if cfg.Count <= 0 || cfg.Bytes > 0 && cfg.Size == nil || cfg.Weight != nil && cfg.Split == nil {
+		panic("accumulator: Count must be positive, Bytes needs Size, and Weight needs Split")
 	}
 	return &Accumulator[T]{cfg: cfg, busy: map[uint64]struct{}{}}
 }
@@ -65,33 +74,41 @@ func New[T any](cfg Config[T]) *Accumulator[T] {
 func (a *Accumulator[T]) waiting() []entry[T] { return a.entries[a.head:] }
 
 // Len returns the number of items that are waiting.
-func (a *Accumulator[T]) Len() int { return len(a.waiting()) }
+func (a *Accumulator[T]) Len() int { return a.weight }
 
 // Add appends items that arrived at now.
 func (a *Accumulator[T]) Add(now time.Time, items ...T) {
 	if a.Len() == 0 {
 		a.epoch = now
 	}
-	if a.head >= 4*a.Len() { // reuse the space, at a quarter of a move an item
+	if a.head >= 4*len(a.waiting()) { // reuse the space, at a quarter of a move an item
 		n := copy(a.entries, a.waiting())
 		clear(a.entries[a.head:])
 		a.entries, a.head = a.entries[:n], 0
 	}
-	added, end := now.Sub(a.epoch), len(a.entries)
-	a.entries = slices.Grow(a.entries, len(items))[:end+len(items)]
-	for i, item := range items {
-		e := &a.entries[end+i]
-		e.item, e.added, e.lane = item, added, 0
+	added := now.Sub(a.epoch)
+	for _, item := range items {
+		e := entry[T]{item: item, added: added, weight: 1}
 		if a.cfg.Lane != nil {
 			e.lane = a.cfg.Lane(item)
 		}
+		if a.cfg.Weight != nil {
+			e.weight = a.cfg.Weight(item)
+		}
+		a.entries, a.weight = append(a.entries, e), a.weight+e.weight
 	}
 }
 
 // DeleteFunc discards the waiting items for which del returns true. It calls
 // del once for each item, oldest first.
 func (a *Accumulator[T]) DeleteFunc(del func(T) bool) {
-	kept := slices.DeleteFunc(a.waiting(), func(e entry[T]) bool { return del(e.item) })
+	kept := slices.DeleteFunc(a.waiting(), func(e entry[T]) bool {
+		if !del(e.item) {
+			return false
+		}
+		a.weight -= e.weight
+		return true
+	})
 	a.entries = a.entries[:a.head+len(kept)]
 }
 
@@ -141,22 +158,24 @@ func (a *Accumulator[T]) Release(b Batch[T]) {
 // take removes the picked entries. The ones that were passed over move up to
 // close the holes, so the cost follows the length of the scan, not of the queue.
 func (a *Accumulator[T]) take() Batch[T] {
-	waiting, n := a.waiting(), len(a.picked)
+	waiting, n, room := a.waiting(), len(a.picked), a.cfg.Count
 	b := Batch[T]{Items: make([]T, n)}
 	for i, at := range a.picked {
 		e := &waiting[at]
-		b.Items[i] = e.item
+		taken := min(e.weight, room)
+		if b.Items[i] = e.item; taken < e.weight { // the last one, whose rest stays
+			b.Items[i], e.item = a.cfg.Split(e.item, taken)
+			n--
+		}
+		room, e.weight, a.weight = room-taken, e.weight-taken, a.weight-taken
 		if e.lane != 0 && a.free(e.lane) {
 			a.busy[e.lane] = struct{}{}
 			b.lanes = append(b.lanes, e.lane)
 		}
 	}
-	if last := a.picked[n-1]; last >= n {
-		for from, to, i := last, last, n-1; from >= 0; from-- {
-			if i >= 0 && a.picked[i] == from {
-				i--
-				continue
-			}
+	last := a.picked[len(a.picked)-1]
+	for from, to := last, last; from >= 0; from-- {
+		if waiting[from].weight > 0 {
 			waiting[to] = waiting[from]
 			to--
 		}

@@ -54,17 +54,47 @@ func TestALaneWithABacklogGetsABatchToItself(t *testing.T) {
 	assert.Equal(t, []int{20, 30}, cut(a, start))
 }
 
+func TestAWeightedItemIsSplitAtTheCountAndKeepsItsAge(t *testing.T) {
+	a := New(Config[string]{
+		Count: 4, Wait: time.Second, Weight: func(s string) int { return len(s) },
+		Split: func(s string, n int) (string, string) { return s[:n], s[n:] },
+	})
+	a.Add(start, "ab", "cdefghi")
+	assert.Equal(t, []string{"ab", "cd"}, cut(a, start))
+	assert.Equal(t, []string{"efgh"}, cut(a, start))
+	assert.Empty(t, cut(a, start.Add(time.Second-1)))
+	assert.Equal(t, []string{"i"}, cut(a, start.Add(time.Second)))
+}
+
+// An item stands for n with consecutive ids, each of the given size.
 type item struct {
-	id, size int
-	lane     uint64
+	id, n, size int
+	lane        uint64
+}
+
+func (i item) split(n int) (head, rest item) {
+	return item{i.id, n, i.size, i.lane}, item{i.id + n, i.n - n, i.size, i.lane}
+}
+
+func singles(items ...item) (out []item) {
+	for _, i := range items {
+		for k := range i.n {
+			out = append(out, item{i.id + k, 1, i.size, i.lane})
+		}
+	}
+	return out
 }
 
 func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		cfg := Config[item]{
 			Count: rapid.IntRange(1, 6).Draw(t, "count"), Wait: time.Second,
-			Bytes: rapid.IntRange(0, 20).Draw(t, "bytes"), Size: func(i item) int { return i.size },
+			Bytes: rapid.IntRange(0, 20).Draw(t, "bytes"), Size: func(i item) int { return i.n * i.size },
 			Lane: func(i item) uint64 { return i.lane }, WholeLanes: rapid.Bool().Draw(t, "whole"),
+		}
+		heaviest := rapid.SampledFrom([]int{1, 9}).Draw(t, "heaviest")
+		if heaviest > 1 {
+			cfg.Weight, cfg.Split = func(i item) int { return i.n }, item.split
 		}
 		var (
 			a       = New(cfg)
@@ -80,9 +110,9 @@ func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 		t.Repeat(map[string]func(*rapid.T){
 			"add": func(t *rapid.T) {
 				for _, lane := range rapid.SliceOfN(rapid.Uint64Range(0, 4), 1, 8).Draw(t, "lanes") {
-					ids++
-					waiting = append(waiting, item{ids, rapid.IntRange(0, 12).Draw(t, "size"), lane})
-					a.Add(start, waiting[len(waiting)-1])
+					i := item{ids, rapid.IntRange(1, heaviest).Draw(t, "n"), rapid.IntRange(0, 12).Draw(t, "size"), lane}
+					ids, waiting = ids+i.n, append(waiting, singles(i)...)
+					a.Add(start, i)
 				}
 			},
 			"delete": func(t *rapid.T) {
@@ -108,10 +138,10 @@ func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 				if !ok {
 					return
 				}
-				require.Equal(t, waiting[oldest], b.Items[0], "the oldest eligible item goes first")
-				require.LessOrEqual(t, len(b.Items), cfg.Count)
-				bytes := 0
-				for _, got := range b.Items {
+				taken, bytes := singles(b.Items...), 0
+				require.Equal(t, waiting[oldest], taken[0], "the oldest eligible item goes first")
+				require.LessOrEqual(t, len(taken), cfg.Count)
+				for _, got := range taken {
 					require.True(t, free(got), "a lane is in two batches")
 					next := slices.IndexFunc(waiting, func(i item) bool { return i.lane == got.lane })
 					require.Equal(t, waiting[next], got, "a lane is out of order")

@@ -33,15 +33,7 @@ func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 // scan picks the oldest entries whose lane is free, from one free lane or, given 0,
 // from all. It passes over whole lanes only, which keeps each lane in order.
 func (a *Accumulator[T]) scan(only uint64) (full bool) {
-	if a.cfg.Lane == nil && a.cfg.Bytes <= 0 { // then picked is always 0, 1, 2 …
-		n := min(a.Len(), a.cfg.Count)
-		for len(a.picked) < n {
-			a.picked = append(a.picked, len(a.picked))
-		}
-		a.picked = a.picked[:n]
-		return n == a.cfg.Count
-	}
-	picked, bytes, waiting := a.picked[:0], 0, a.waiting()
+	picked, count, bytes, waiting := a.picked[:0], 0, 0, a.waiting()
 	for i := 0; i < len(waiting) && !full; i++ {
 		e := &waiting[i]
 		if e.lane != only && (only != 0 || !a.free(e.lane)) {
@@ -54,8 +46,8 @@ func (a *Accumulator[T]) scan(only uint64) (full bool) {
 				break
 			}
 		}
-		picked = append(picked, i)
-		full = full || len(picked) == a.cfg.Count
+		picked, count = append(picked, i), count+e.weight
+		full = full || count >= a.cfg.Count
 	}
 	a.picked = picked
 	return full
@@ -85,9 +77,8 @@ func (a *Accumulator[T]) fullLane() (lane uint64, first bool) {
 			oldest = lane
 		}
 		l := loads[lane]
-		l.count += n
-		if a.cfg.Bytes > 0 {
-			for _, e := range run {
+		for _, e := range run {
+			if l.count += e.weight; a.cfg.Bytes > 0 {
 				l.bytes += a.cfg.Size(e.item)
 			}
 		}

@@ -24,7 +24,7 @@ const (
 
 // A batch runs on its own goroutine, and holds a processor until it has an outcome.
 type batch struct {
-	accumulator.Batch[message]
+	accumulator.Batch[run]
 	g       *generation
 	ticket  *ordered.Ticket[*partition]
 	extents []extent
@@ -106,18 +106,18 @@ func (b *batch) run() {
 func (b *batch) cut() bool { return b.g.work.Err() != nil }
 
 // call makes one attempt.
-func (b *batch) call(messages []message) error {
+func (b *batch) call(runs []run) error {
 	if b.cut() {
 		return context.Canceled
 	}
 	b.attempts.Add(1)
 	cfg := &b.g.cfg
 	if cfg.ProcessTimeout == 0 {
-		return probed(cfg.Process(b.ctx, materialize(messages)))
+		return probed(cfg.Process(b.ctx, materialize(runs)))
 	}
 	ctx, cancel := context.WithTimeout(b.ctx, cfg.ProcessTimeout)
 	defer cancel()
-	err := probed(cfg.Process(ctx, materialize(messages)))
+	err := probed(cfg.Process(ctx, materialize(runs)))
 	if _, partial := named(err); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", cfg.ProcessTimeout, err))
 	}
@@ -129,7 +129,7 @@ func (b *batch) report() {
 	if b.outcome == cutShort {
 		b.g.log.Warn("a batch was cut short and will be delivered again", "offsets", describe(b.extents))
 	} else {
-		b.g.monitor.totals.messages.Add(int64(len(b.Items)))
+		b.g.monitor.totals.messages.Add(int64(count(b.Items)))
 		b.g.monitor.totals.batches.Add(1)
 	}
 	b.endHooks()

@@ -27,7 +27,8 @@ func (g *generation) steer(stop context.Context, now time.Time, alarm *alarm) {
 		d.revoked, d.deadline = true, now.Add(g.cfg.DrainTimeout)
 		// A message that waits below a dispatched one still runs, or the commit
 		// would stop at it and the next owner would repeat what has finished.
-		g.intake.dropWaiting(func(m message) bool { return m.offset() >= m.block.partition.top })
+		// A run has no holes, so all of it is on one side of top.
+		g.intake.dropWaiting(func(r run) bool { return r.first() >= r.block.partition.top })
 	}
 	d.stopping = d.stopping || closed(stop.Done())
 	if !d.begun && (d.stopping || d.revoked) {

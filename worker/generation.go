@@ -158,7 +158,7 @@ func (g *generation) receive(b *record.Block) {
 	p := g.partitions[b.Partition]
 	if b.Reset && b.Span.From == b.Span.To {
 		g.intake.dropInboxes(func(q *partition) bool { return q == p })
-		g.intake.dropWaiting(func(m message) bool { return m.block.partition == p })
+		g.intake.dropWaiting(func(r run) bool { return r.block.partition == p })
 		g.ledger.replace(p, g.newPartition(p.id, b.Span.To))
 		return
 	}
@@ -181,6 +181,7 @@ func (g *generation) dispatch(now time.Time, alarm *alarm) {
 			}
 			return
 		}
+		cut.Items = joined(cut.Items)
 		b := &batch{Batch: cut, g: g, started: now}
 		b.ticket, b.extents = g.ledger.dispatch(cut.Items)
 		g.running++
@@ -204,7 +205,7 @@ func (g *generation) canStart() bool {
 	return g.running == 0 && g.ledger.idle() && (busy == 0 || len(g.ledger.window) == g.cfg.Window)
 }
 
-func (g *generation) cut(now time.Time) (accumulator.Batch[message], bool) {
+func (g *generation) cut(now time.Time) (accumulator.Batch[run], bool) {
 	if g.drain.begun || g.ledger.windowFull() { // only the oldest messages can free a slot
 		return g.waiting.Flush()
 	}
@@ -215,7 +216,7 @@ func (g *generation) cut(now time.Time) (accumulator.Batch[message], bool) {
 	if cut, ok = g.waiting.Flush(); ok && !g.warnedOnce {
 		g.warnedOnce = true
 		g.log.Warn("the buffer is full while a processor is idle, so batches go before they are full; raise BufferLen or BufferBytes for larger ones",
-			"batch", len(cut.Items), "chunk_size", g.cfg.ChunkSize, "buffer_len", g.cfg.BufferLen, "buffered_bytes", g.intake.bytes)
+			"batch", count(cut.Items), "chunk_size", g.cfg.ChunkSize, "buffer_len", g.cfg.BufferLen, "buffered_bytes", g.intake.bytes)
 	}
 	return cut, ok
 }
@@ -230,7 +231,7 @@ func (g *generation) finish(b *batch) {
 		return // its partitions have been through a rebalance; the next owner repeats it
 	}
 	g.running--
-	for r := range runs(b.Items) {
+	for _, r := range b.Items {
 		g.intake.release(r)
 	}
 	if b.outcome == cutShort {

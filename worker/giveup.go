@@ -22,7 +22,7 @@ func (b *batch) giveUp(items []item) bool {
 	b.givenUp += len(items)
 	g.monitor.totals.failed.Add(int64(len(items)))
 	if g.cfg.DeadLetter == nil && g.cfg.ErrorHandler == nil {
-		g.log.Error("dropping failed messages", "messages", len(items), "offsets", describe(extentsOf(messagesOf(items))), "error", items[0].err)
+		g.log.Error("dropping failed messages", "messages", len(items), "offsets", describe(extentsOf(runsOf(items))), "error", items[0].err)
 	}
 	return true
 }
@@ -32,7 +32,7 @@ func (b *batch) deadLetter(items []item) bool {
 	g := b.g
 	for attempt := 1; !b.cut(); attempt++ {
 		failures := make([]Failure, len(items))
-		for i, m := range materialize(messagesOf(items)) {
+		for i, m := range materialize(runsOf(items)) {
 			failures[i] = Failure{Message: m, Err: items[i].err, Attempts: items[i].attempts}
 		}
 		var stored []int
@@ -56,7 +56,7 @@ func (b *batch) deadLetter(items []item) bool {
 
 		b.lastErr.Store(&res.err)
 		g.logPanic("the dead-letter function", res)
-		g.log.Retrying("cannot store dead letters; the commit waits for them", res.err, "offsets", describe(extentsOf(messagesOf(items))), "attempt", attempt)
+		g.log.Retrying("cannot store dead letters; the commit waits for them", res.err, "offsets", describe(extentsOf(runsOf(items))), "attempt", attempt)
 		if !b.pause(attempt, res.err) {
 			break
 		}
@@ -67,7 +67,7 @@ func (b *batch) deadLetter(items []item) bool {
 func (b *batch) handle(items []item) {
 	var calls errgroup.Group
 	calls.SetLimit(max(b.g.cfg.ErrorConcurrency, 1))
-	for i, m := range materialize(messagesOf(items)) {
+	for i, m := range materialize(runsOf(items)) {
 		calls.Go(func() error {
 			if !b.cut() {
 				b.g.shield("the error handler", func() { b.g.cfg.ErrorHandler(b.ctx, m, items[i].err) })

@@ -135,7 +135,7 @@ func (b *batch) endHooks() {
 		if h.OnBatchEnd != nil {
 			b.g.shield("OnBatchEnd", func() {
 				h.OnBatchEnd(b.hookCtx[i], BatchEnd{
-					Origin: b.g.origin(), Offsets: rangesOf(b.extents), Messages: len(b.Items), Failed: b.givenUp,
+					Origin: b.g.origin(), Offsets: rangesOf(b.extents), Messages: count(b.Items), Failed: b.givenUp,
 					Attempts: int(b.attempts.Load()), Duration: time.Since(b.started), CutShort: b.outcome == cutShort, Err: b.err(),
 				})
 			})

@@ -12,12 +12,11 @@ import (
 // cut into a batch, and counts the memory of all that are not settled.
 type intake struct {
 	cfg     *Config
-	waiting *accumulator.Accumulator[message]
+	waiting *accumulator.Accumulator[run]
 	ledger  *ledger
 
-	turns   []*partition // those with an inbox, next in turn first
-	bytes   int
-	scratch []message
+	turns []*partition // those with an inbox, next in turn first
+	bytes int
 }
 
 // full reports whether the byte bound keeps further blocks out.
@@ -68,18 +67,19 @@ func (in *intake) admitFrom(p *partition, quota int, now time.Time) int {
 	if b.admitted = r.to; b.admitted == b.Len() {
 		p.inbox = slices.Delete(p.inbox, 0, 1)
 	}
-	n := r.to - r.from
+	n := r.len()
 	if n == 0 || settled {
 		in.ledger.skip(r)
 		in.free(b, n)
 		return 0
 	}
-	in.scratch = slices.Grow(in.scratch[:0], n)[:n]
-	for i := range in.scratch {
-		in.scratch[i] = message{b, r.from + i}
+	if in.cfg.Ordering == ByKey || in.cfg.ChunkBytes > 0 { // each message has its own lane or size
+		for m := range r.singles {
+			in.waiting.Add(now, m)
+		}
+	} else {
+		in.waiting.Add(now, r)
 	}
-	in.waiting.Add(now, in.scratch...)
-	clear(in.scratch)
 	p.waiting += n
 	in.bytes += n * record.MessageSize
 	return n
@@ -87,8 +87,8 @@ func (in *intake) admitFrom(p *partition, quota int, now time.Time) int {
 
 // release gives up the memory of messages that are settled or dropped.
 func (in *intake) release(r run) {
-	in.bytes -= (r.to - r.from) * record.MessageSize
-	in.free(r.block, r.to-r.from)
+	in.bytes -= r.len() * record.MessageSize
+	in.free(r.block, r.len())
 }
 
 func (in *intake) free(b *block, n int) {
@@ -111,15 +111,15 @@ func (in *intake) dropInboxes(chosen func(*partition) bool) {
 	})
 }
 
-// dropWaiting discards the chosen messages of the accumulator. They stay below
+// dropWaiting discards the chosen runs of the accumulator. They stay below
 // no frontier, so no commit passes them.
-func (in *intake) dropWaiting(chosen func(message) bool) {
-	in.waiting.DeleteFunc(func(m message) bool {
-		if !chosen(m) {
+func (in *intake) dropWaiting(chosen func(run) bool) {
+	in.waiting.DeleteFunc(func(r run) bool {
+		if !chosen(r) {
 			return false
 		}
-		m.block.partition.waiting--
-		in.release(run{m.block, m.index, m.index + 1})
+		r.block.partition.waiting -= r.len()
+		in.release(r)
 		return true
 	})
 }

@@ -53,15 +53,14 @@ type commitEntry struct {
 }
 
 // dispatch enters a batch into the queue and the window.
-func (l *ledger) dispatch(messages []message) (*ordered.Ticket[*partition], []extent) {
-	var extents []extent
-	for r := range runs(messages) {
+func (l *ledger) dispatch(runs []run) (*ordered.Ticket[*partition], []extent) {
+	for _, r := range runs {
 		p := r.block.partition
 		p.cover(r.cover())
-		p.waiting -= r.to - r.from
-		p.top = max(p.top, r.block.Offset(r.to-1)+1)
-		extents = extend(extents, r)
+		p.waiting -= r.len()
+		p.top = max(p.top, r.last()+1)
 	}
+	extents := extentsOf(runs)
 	checkpoint := make([]position, len(extents))
 	for i, e := range extents {
 		checkpoint[i] = position{Partition: e.partition, Offset: e.partition.frontier}
@@ -85,7 +84,7 @@ func (l *ledger) skip(r run) {
 // finish enters a settled batch.
 func (l *ledger) finish(b *batch) {
 	if l.cfg.SkipFinished {
-		for r := range runs(b.Items) {
+		for _, r := range b.Items {
 			r.block.partition.finished.settled.Add(r.cover())
 			if b.outcome != waived {
 				l.touch(r.block.partition)

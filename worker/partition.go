@@ -1,11 +1,7 @@
 package worker
 
 import (
-	"iter"
 	"math"
-	"slices"
-
-	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/spans"
@@ -51,70 +47,4 @@ type block struct {
 	partition *partition
 	admitted  int // records before this index have left the inbox
 	unsettled int // the block's memory is held until this is 0
-}
-
-// A message refers to a record. The worker moves these, and builds a
-// kafka.Message only for a call.
-type message struct {
-	block *block
-	index int
-}
-
-func (m message) offset() int64 { return m.block.Offset(m.index) }
-func (m message) bytes() int    { return m.block.Bytes(m.index) }
-
-// A run is consecutive records of one block.
-type run struct {
-	block    *block
-	from, to int
-}
-
-func (r run) cover() spans.Span { return r.block.Cover(r.from, r.to) }
-
-func runs(messages []message) iter.Seq[run] {
-	return func(yield func(run) bool) {
-		for rest := messages; len(rest) > 0; {
-			first, n := rest[0], 1
-			for n < len(rest) && rest[n] == (message{first.block, first.index + n}) {
-				n++
-			}
-			if !yield(run{first.block, first.index, first.index + n}) {
-				return
-			}
-			rest = rest[n:]
-		}
-	}
-}
-
-// An extent is the first and last offset that a batch has of one partition.
-type extent struct {
-	partition   *partition
-	first, last int64
-}
-
-func extend(extents []extent, r run) []extent {
-	p, last := r.block.partition, r.block.Offset(r.to-1)
-	if i := slices.IndexFunc(extents, func(e extent) bool { return e.partition == p }); i >= 0 {
-		extents[i].last = last
-		return extents
-	}
-	return append(extents, extent{p, r.block.Offset(r.from), last})
-}
-
-func extentsOf(messages []message) (extents []extent) {
-	for r := range runs(messages) {
-		extents = extend(extents, r)
-	}
-	return extents
-}
-
-// materialize returns a new slice, which the receiver may keep or change.
-func materialize(messages []message) []kafka.Message {
-	out := make([]kafka.Message, len(messages))
-	rest := out
-	for r := range runs(messages) {
-		r.block.Fill(rest[:r.to-r.from], r.from)
-		rest = rest[r.to-r.from:]
-	}
-	return out
 }

@@ -10,7 +10,7 @@ import (
 
 // An item is a message of a batch that has failed.
 type item struct {
-	message
+	run          // of one record
 	attempts int // calls that it was in
 	failures int // those that count against MaxRetry
 	err      error
@@ -36,9 +36,11 @@ type verdict struct {
 // the result of the batch's first call.
 func (b *batch) settle(res result) outcome {
 	g := b.g
-	items := make([]item, len(b.Items))
-	for i, m := range b.Items {
-		items[i].message = m
+	items := make([]item, 0, count(b.Items))
+	for _, r := range b.Items {
+		for m := range r.singles {
+			items = append(items, item{run: m})
+		}
 	}
 	for r := (&recovery{w: g.Worker, pieces: [][]item{items}}); !b.cut(); {
 		g.logPanic("ProcessBatch", res, "offsets", describe(b.extents))
@@ -62,7 +64,7 @@ func (b *batch) settle(res result) outcome {
 			}
 			g.monitor.totals.retries.Add(1)
 		}
-		next := messagesOf(r.pieces[0])
+		next := runsOf(r.pieces[0])
 		res = guard(func() error { return b.call(next) })
 	}
 	return cutShort
@@ -144,7 +146,7 @@ func (r *recovery) sift(piece []item, err error) verdict {
 		failed, unsolved = map[uint64]bool{}, map[uint64]bool{}
 	)
 	for _, it := range piece {
-		lane := r.w.lane(it.message)
+		lane := r.w.lane(it.run)
 		hopeless := false
 		if it.err != nil {
 			it.failures++
@@ -176,7 +178,7 @@ func attribute(piece []item, failures []namedError) error {
 	index := make(map[key]*item, len(piece))
 	for i := range piece {
 		piece[i].err = nil
-		index[key{piece[i].block.Partition, piece[i].offset()}] = &piece[i]
+		index[key{piece[i].block.Partition, piece[i].first()}] = &piece[i]
 	}
 	for _, f := range failures {
 		it := index[key{record.Partition{Topic: f.topic, ID: int32(f.partition)}, f.offset}]
@@ -190,10 +192,10 @@ func attribute(piece []item, failures []namedError) error {
 	return nil
 }
 
-func messagesOf(items []item) []message {
-	messages := make([]message, len(items))
+func runsOf(items []item) []run {
+	runs := make([]run, len(items))
 	for i, it := range items {
-		messages[i] = it.message
+		runs[i] = it.run
 	}
-	return messages
+	return joined(runs)
 }

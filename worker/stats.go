@@ -94,7 +94,7 @@ func (w *Worker) AddStats(s *Stats) {
 	if len(running) > 0 {
 		b := running[0]
 		ws.Oldest = &BatchStats{
-			Offsets: rangesOf(b.extents), Messages: len(b.Items), AgeSeconds: time.Since(b.started).Seconds(),
+			Offsets: rangesOf(b.extents), Messages: count(b.Items), AgeSeconds: time.Since(b.started).Seconds(),
 			Attempts: int(b.attempts.Load()), CutShort: b.cut(), LastError: firstText(b.err()),
 		}
 	}

@@ -20,7 +20,7 @@ type Worker struct {
 
 	// These outlast a generation, because a call that was cut short keeps its
 	// processor and its lanes until it returns.
-	waiting *accumulator.Accumulator[message]
+	waiting *accumulator.Accumulator[run]
 	done    chan *batch // has room for every running batch
 	calls   sync.WaitGroup
 
@@ -34,9 +34,9 @@ func New(id int, cfg Config, member source.Member) *Worker {
 	w := &Worker{id: id, cfg: cfg, log: cfg.Log, member: member, seed: maphash.MakeSeed(), done: make(chan *batch, cfg.Processors)}
 	w.gate.changed = make(chan struct{}, 1)
 	w.monitor.state = stateJoining
-	limits := accumulator.Config[message]{
-		Count: cfg.ChunkSize, Wait: cfg.FlushInterval, Bytes: cfg.ChunkBytes, Size: message.bytes,
-		WholeLanes: cfg.Ordering == ByPartition,
+	limits := accumulator.Config[run]{
+		Count: cfg.ChunkSize, Wait: cfg.FlushInterval, Bytes: cfg.ChunkBytes, Size: run.bytes,
+		WholeLanes: cfg.Ordering == ByPartition, Weight: run.len, Split: run.split,
 	}
 	if cfg.Ordering != Unordered && cfg.Processors > 1 { // one batch at a time is in order already
 		limits.Lane = w.lane
@@ -77,14 +77,14 @@ func (w *Worker) Wait() { w.calls.Wait() }
 // SetPaused stops or resumes the start of new batches.
 func (w *Worker) SetPaused(paused bool) { w.gate.set(paused) }
 
-// lane returns the lane of m under the configured Ordering, or 0 for none. Two
-// lanes that collide only wait for each other.
-func (w *Worker) lane(m message) uint64 {
+// lane returns the lane of m under the configured Ordering, or 0 for none. Under
+// ByKey, m is one record. Two lanes that collide only wait for each other.
+func (w *Worker) lane(m run) uint64 {
 	switch w.cfg.Ordering {
 	case ByPartition:
 		return m.block.partition.lane | 1
 	case ByKey:
-		if key := m.block.Key(m.index); key != nil {
+		if key := m.block.Key(m.from); key != nil {
 			return (m.block.partition.lane + maphash.Bytes(w.seed, key)) | 1
 		}
 	case Unordered:

@@ -39,7 +39,7 @@ var controls = map[string]struct {
 	"lanes are never busy": {check.LaneOrder,
 		"accumulator/pick.go", "return !busy", "return !busy || true"},
 	"store dispatched ranges as settled": {check.NoLoss,
-		"worker/ledger.go", "		p.waiting -= r.to - r.from\n", "		p.waiting -= r.to - r.from\n		if p.finished != nil {\n			p.finished.settled.Add(r.cover())\n		}\n"},
+		"worker/ledger.go", "		p.waiting -= r.len()\n", "		p.waiting -= r.len()\n		if p.finished != nil {\n			p.finished.settled.Add(r.cover())\n		}\n"},
 }
 
 func TestEachFaultIsCaught(t *testing.T) {
