@@ -96,7 +96,9 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 		MaxWaitTime: int32(f.cfg.MaxWait.Milliseconds()), MinBytes: int32(min(f.cfg.MinBytes, size)), MaxBytes: int32(size),
 	}
 	for _, p := range partitions {
-		most := max(share, p.largest) // less than a batch would return only a useless part of it
+		// A broker cuts a batch off at the limit, and that part is useless. So ask for
+		// whole batches, and for one at least.
+		most := max(share-share%max(p.largest, 1), p.largest)
 		if p.backlog {
 			if room <= 0 {
 				continue // it would cost the broker a look-up, and get nothing

@@ -103,10 +103,9 @@ func parseSmall(e *entry, data []byte, at int) (next int) {
 		next > len(data) || value+valueLen>>1 != next-1 || data[next-1] != 0 {
 		return 0
 	}
-	*e = entry{
-		offset: int64(unzigzag(offset)), millis: int64(unzigzag(millis)),
-		key: int32(key), keyLen: int32(unzigzag(keyLen)), value: int32(value), valueLen: int32(unzigzag(valueLen)),
-	}
+	// Field by field, because a literal is built on the stack and then copied.
+	e.offset, e.millis = int64(unzigzag(offset)), int64(unzigzag(millis))
+	e.key, e.keyLen, e.value, e.valueLen = int32(key), int32(unzigzag(keyLen)), int32(value), int32(unzigzag(valueLen))
 	return next
 }
 
