@@ -104,6 +104,8 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 				continue // it would cost the broker a look-up, and get nothing
 			}
 			room -= int64(most)
+			// A broker counts no more than this towards MinBytes, and a backlog must not wait.
+			request.MinBytes = min(request.MinBytes, int32(most))
 		}
 		q.offsets[p.id] = p.fetchAt
 		i := len(request.Topics) - 1

@@ -12,3 +12,11 @@ func TestAPartitionIsAskedForWholeBatches(t *testing.T) {
 		assert.Equal(t, want, request.Topics[0].Partitions[0].PartitionMaxBytes, "after a batch of %d bytes", largest)
 	}
 }
+
+func TestABacklogCanAlwaysMeetMinBytes(t *testing.T) {
+	f := &Fetcher{cfg: Config{MinBytes: 1000}}
+	for backlog, want := range map[bool]int32{false: 1000, true: 900} {
+		request, _ := f.request([]*partition{{largest: 300, end: -1, backlog: backlog}}, 1000)
+		assert.Equal(t, want, request.MinBytes, "backlog: %v", backlog)
+	}
+}
