@@ -17,7 +17,7 @@ func TestLayers(t *testing.T) {
 		"accumulator":     "slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
-		"worker": "cmp context errors fmt maphash iter math debug slices strconv strings sync atomic time errgroup " +
+		"worker": "cmp context errors fmt maphash iter math reflect debug slices strconv strings sync atomic time errgroup " +
 			"kafka-go accumulator ordered logs record resume source spans",
 	} {
 		pkg, err := build.ImportDir(dir, 0)

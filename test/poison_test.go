@@ -32,6 +32,12 @@ func naming(msgs batch, err error, offsets ...int64) *kqbatch.BatchError {
 	return &failures
 }
 
+// A bulkError is a sink's own error, which names messages only if it knows them.
+type bulkError struct{ items *kqbatch.BatchError }
+
+func (e *bulkError) Error() string { return "the bulk request failed" }
+func (e *bulkError) Unwrap() error { return e.items }
+
 // Each case is one batch, with the keys "ababa-", whose first call answers as given.
 func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 	t.Parallel()
@@ -43,6 +49,8 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 	}{
 		"a nil BatchError":   {0, func(batch) error { return (*kqbatch.BatchError)(nil) }, nil, nil},
 		"an empty one":       {0, func(batch) error { return fmt.Errorf("bulk: %w", &kqbatch.BatchError{}) }, nil, nil},
+		"a wrapped nil one":  {0, func(batch) error { return &bulkError{} }, all, nil},
+		"nil ones, joined":   {0, func(b batch) error { return errors.Join((*kqbatch.BatchError)(nil), naming(b, errSink, 1)) }, []int64{1}, nil},
 		"named messages":     {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},
 		"a permanent one":    {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), naming(b, errSink, 2)) }, []int64{2}, []int64{1}},
 		"all named for good": {0, func(b batch) error { return kqbatch.Permanent(naming(b, errSink, 1, 2)) }, nil, []int64{1, 2}},
@@ -75,6 +83,7 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 			assert.Equal(t, tc.again, slices.Concat(append([][]int64{nil}, calls.all()[1:]...)...))
 			assert.Equal(t, tc.given, failedOffsets(&failed))
 			assert.Equal(t, name == "a stranger", w.logs.count("which is not in the batch") == 1)
+			assert.Equal(t, name == "an empty one", w.logs.count("wraps an empty BatchError") == 1)
 		})
 	}
 }

@@ -118,7 +118,7 @@ func (b *batch) call(runs []run) error {
 	ctx, cancel := context.WithTimeout(b.ctx, cfg.ProcessTimeout)
 	defer cancel()
 	err := probed(cfg.Process(ctx, materialize(runs)))
-	if _, partial := named(err); err != nil && !partial && ctx.Err() != nil {
+	if _, partial := named(err, false); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", cfg.ProcessTimeout, err))
 	}
 	return err

@@ -3,6 +3,7 @@ package worker
 import (
 	"errors"
 	"fmt"
+	"reflect"
 
 	"github.com/segmentio/kafka-go"
 )
@@ -50,7 +51,8 @@ func IsPermanent(err error) bool {
 // A BatchError names the messages of a batch that failed, and so says that all
 // the others succeeded. The zero value is ready to use, and a nil or empty one
 // is success. It may be wrapped; but joined with an error of another kind, it
-// fails the whole batch. It is not safe for concurrent use.
+// fails the whole batch, and so does an error that wraps a nil one. It is not
+// safe for concurrent use.
 type BatchError struct{ failures []namedError }
 
 type namedError struct {
@@ -88,28 +90,34 @@ func (e *BatchError) Unwrap() []error {
 	return errs
 }
 
+var joinType = reflect.TypeOf(errors.Join(errors.ErrUnsupported))
+
 // named returns the failures of the BatchErrors in err, and whether they are
 // all that it says. errors.As alone would take a BatchError joined with a failed
 // flush as word that the other messages were written.
-func named(err error) (failures []namedError, only bool) {
+//
+// wrapped says that err is inside an error with a meaning of its own, which
+// Permanent and errors.Join are not. A nil *BatchError there is a field that was
+// never set, and says nothing.
+func named(err error, wrapped bool) (failures []namedError, only bool) {
 	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
 	case *BatchError:
 		if err == nil {
-			return nil, true
+			return nil, !wrapped
 		}
 		return err.failures, true
 	case *classified:
-		inner, only := named(err.error)
+		inner, only := named(err.error, wrapped)
 		for _, f := range inner {
 			f.err = &classified{f.err, err.permanent}
 			failures = append(failures, f)
 		}
 		return failures, only
 	case interface{ Unwrap() error }:
-		return named(err.Unwrap())
+		return named(err.Unwrap(), true)
 	case interface{ Unwrap() []error }:
 		for _, branch := range err.Unwrap() {
-			inner, ok := named(branch)
+			inner, ok := named(branch, wrapped || reflect.TypeOf(err) != joinType)
 			if !ok {
 				return nil, false
 			}
@@ -123,7 +131,7 @@ func named(err error) (failures []namedError, only bool) {
 // Those of a nil pointer in an error often do panic.
 func probed(err error) error {
 	if err != nil {
-		_, _ = named(err)
+		_, _ = named(err, false)
 		_, _ = IsPermanent(err), err.Error()
 	}
 	return err
@@ -132,7 +140,7 @@ func probed(err error) error {
 // wholeBatch returns err as the failure of every message. One message's
 // Permanent, inside a BatchError, does not condemn the others.
 func wholeBatch(err error) error {
-	if partial := (*BatchError)(nil); errors.As(err, &partial) {
+	if partial := (*BatchError)(nil); errors.As(err, &partial) && partial != nil {
 		return ordinary(err)
 	}
 	return err

@@ -102,8 +102,11 @@ func (r *recovery) judge(res result) verdict {
 		r.pieces = slices.Insert(r.pieces, 0, piece)
 		return verdict{retry: r.panics, err: res.err}
 	}
-	failures, partial := named(res.err)
+	failures, partial := named(res.err, false)
 	if res.err == nil || partial && len(failures) == 0 {
+		if _, bare := res.err.(*BatchError); res.err != nil && !bare { //nolint:errorlint // only a wrapped one is in doubt
+			cfg.Log.WarnOnce("the processor returned an error that wraps an empty BatchError, which counts as success; if the call failed, return the error without it", "error", res.err)
+		}
 		return verdict{}
 	}
 	if partial {

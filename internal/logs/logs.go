@@ -29,6 +29,8 @@ type Logger struct {
 }
 
 type recent struct {
+	once sync.Map // of the messages given to WarnOnce
+
 	mu    sync.Mutex
 	lines map[line]time.Time
 }
@@ -53,6 +55,13 @@ func (l *Logger) Info(msg string, args ...any) {
 // Warn logs a line.
 func (l *Logger) Warn(msg string, args ...any) {
 	l.sink.Warn("kqbatch: "+msg, slices.Concat(l.fields, args)...)
+}
+
+// WarnOnce logs a line the first time that any logger of this family is given msg.
+func (l *Logger) WarnOnce(msg string, args ...any) {
+	if _, warned := l.recent.once.LoadOrStore(msg, true); !warned {
+		l.Warn(msg, args...)
+	}
 }
 
 // Error logs a line.
