@@ -142,6 +142,22 @@ func TestWorkersLeaveTogether(t *testing.T) {
 	w.caughtUp()
 }
 
+// Kafka holds a rebalance for a member that has an id and never uses it; kfake does not.
+func TestAStopDuringTheFirstJoinLeavesNoGhost(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.SessionTimeout = 5 * time.Minute
+	staying := w.start(succeed)
+	staying.owns(2)
+	m := w.consumer(succeed)
+	m.On(kmsg.JoinGroup, tap.Fault{Delay: 200 * time.Millisecond})
+	require.NoError(t, m.Start(t.Context()))
+	w.until("it joins", func() bool { return m.Count(kmsg.JoinGroup) > 0 })
+	m.stop()
+	assert.Equal(t, 1, m.Count(kmsg.LeaveGroup))
+	w.start(succeed).owns(1)
+	staying.owns(1)
+}
+
 // ourGoroutines counts those that are in the library or in kafka-go.
 func ourGoroutines() (n int) {
 	stacks := make([]byte, 16<<20)

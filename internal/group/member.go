@@ -32,7 +32,11 @@ const (
 	leaveVersion     = 3
 )
 
-const leaveAttempts = 3
+const (
+	leaveAttempts = 3
+	// idGrace is how long a stop waits for the answer to a first JoinGroup.
+	idGrace = 2 * time.Second
+)
 
 // Config describes one member.
 type Config struct {
@@ -130,7 +134,7 @@ func (m *Member) join(ctx context.Context) (*generation, error) {
 		return nil, err
 	}
 	joined, err := m.sendJoin(ctx)
-	if errors.Is(err, kafka.MemberIDRequired) {
+	if errors.Is(err, kafka.MemberIDRequired) && ctx.Err() == nil {
 		joined, err = m.sendJoin(ctx)
 	}
 	if err != nil {
@@ -173,6 +177,14 @@ func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
 	subscription := encodeSubscription(m.cfg.Topics, m.nudge)
 	for _, balancer := range balancers {
 		request.Protocols = append(request.Protocols, joingroup.RequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
+	}
+	if m.id == "" && m.cfg.InstanceID == "" {
+		// The group waits for a member from the moment that it gives out an id, and
+		// only this answer has the id with which to leave.
+		patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
+		ctx = patient
 	}
 	joined, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: joinVersion, Wait: m.cfg.RebalanceTimeout},
 		func(r joingroup.Response) int16 { return r.ErrorCode })
