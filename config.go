@@ -43,6 +43,9 @@ type Config struct {
 	FlushInterval int
 	// Ordering keeps the messages of a partition or a key in order.
 	Ordering Ordering
+	// BatchBy keeps each batch to one topic or one partition. A call that fails as
+	// a whole, or hangs, then holds back no other.
+	BatchBy BatchBy `json:",omitempty"`
 
 	// OrderedCommit runs Processors batches at once and commits the finished
 	// prefix as soon as it grows. It overrides ManualCommit.

@@ -96,11 +96,11 @@ func (c *Consumer) run(work context.Context) {
 				c.drain() // a worker that can never join again stops the rest
 				draining.Done()
 				draining.Wait()
+			}, func() {
+				if err = errors.Join(err, c.members[i].Leave(work)); err != nil {
+					errs[i] = fmt.Errorf("kqbatch: worker %d: %w", i, err)
+				}
 			})
-			if err = errors.Join(err, c.members[i].Leave(work)); err != nil {
-				errs[i] = fmt.Errorf("kqbatch: worker %d: %w", i, err)
-			}
-			w.Wait()
 		}()
 	}
 	running.Wait()
@@ -114,6 +114,9 @@ func (c *Consumer) end(err error) {
 	c.finish.Do(func() {
 		first, c.err = true, err
 		c.abort(err)
+		for _, w := range c.workers {
+			w.Abort()
+		}
 		c.client.Close()
 		if c.deadLetters != nil {
 			c.deadLetters.Close()
@@ -134,9 +137,11 @@ func (c *Consumer) end(err error) {
 // group. A batch that is waiting to retry is not waited for, and will be
 // delivered again. After a nil result, no call of the processor is running.
 //
-// Only ctx bounds the drain. When it ends, Stop cancels the work, closes the
-// connections and returns an error at once; what was not committed will be
-// delivered again.
+// Only ctx bounds the drain. If it has a deadline, no batch starts that is unlikely
+// to finish, and the last fifth of the time, 1 s at most, is kept to commit and
+// leave: calls that are still running then are cancelled, which is an error. When
+// ctx ends, Stop closes the connections and returns an error at once. What was not
+// committed will be delivered again.
 //
 // Stop needs no earlier cancel, and is safe twice and concurrently. Before
 // Start, it returns nil and the consumer never starts.
@@ -147,6 +152,11 @@ func (c *Consumer) Stop(ctx context.Context) error {
 	c.mu.Unlock()
 	if !started {
 		return nil
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		for _, w := range c.workers {
+			w.StopBy(deadline)
+		}
 	}
 	c.drain()
 	select {
@@ -162,7 +172,7 @@ func (c *Consumer) Stop(ctx context.Context) error {
 // most. It returns nil after a clean drain. It returns early if Start fails, if
 // Stop is called, or if another consumer takes this one's InstanceID.
 func (c *Consumer) Run(ctx context.Context) error {
-	if err := c.Start(ctx); err != nil {
+	if err := c.Start(context.WithoutCancel(ctx)); err != nil { // the drain begins with its deadline known
 		return err
 	}
 	select {

@@ -18,9 +18,9 @@ import (
 // A BatchProcessor writes batches.
 //
 // ProcessBatch is called from up to Workers × Processors goroutines at once. A
-// batch is never empty, may mix partitions, and has each partition's messages in
-// offset order. Returning nil settles them all; see BatchError and Permanent for
-// the other answers.
+// batch is never empty, may mix partitions as Config.BatchBy allows, and has each
+// partition's messages in offset order. Returning nil settles them all; see
+// BatchError and Permanent for the other answers.
 //
 // The processor may keep, sort or overwrite the slice: every attempt gets a new
 // one. It may change the bytes of keys, values and headers only in a call that
@@ -64,6 +64,18 @@ const (
 	ByPartition = worker.ByPartition
 	// ByKey does the same for each key of a partition. Nil keys are unordered.
 	ByKey = worker.ByKey
+)
+
+// BatchBy says what one batch may hold.
+type BatchBy int
+
+const (
+	// Mixed lets partitions that have less than a batch each share one.
+	Mixed BatchBy = iota
+	// PerTopic lets only partitions of one topic share a batch.
+	PerTopic
+	// PerPartition gives each batch the messages of one partition.
+	PerPartition
 )
 
 // RetryForever is the MaxRetry that retries a batch until it succeeds or fails permanently.

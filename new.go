@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/fetch"
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
@@ -84,15 +85,16 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		membership.Fetch.MinShare = 64 << 10
 	}
 	pipeline := worker.Config{
-		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks,
-		Eager: cfg.ManualCommit || cfg.OrderedCommit, SkipFinished: cfg.SkipFinished, Ordering: cfg.Ordering,
-		ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
-		BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
-		BufferBytes:   cfg.BufferBytes - prefetch,
-		FlushInterval: flush, ProcessTimeout: cfg.ProcessTimeout, StallTimeout: cfg.StallTimeout,
-		DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
-		MaxRetry: cfg.MaxRetry, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
-		MaxBad: o.maxBad, PanicAsError: o.panicAsError,
+		Config: core.Config{
+			Eager: cfg.ManualCommit || cfg.OrderedCommit, Clamped: cfg.clamped(), SkipFinished: cfg.SkipFinished, Scope: core.Scope(cfg.BatchBy),
+			ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
+			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
+			BufferBytes:   cfg.BufferBytes - prefetch,
+			FlushInterval: flush, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
+			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError,
+		},
+		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
+		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}
 	c.dropsFailures = pipeline.ErrorHandler == nil && pipeline.DeadLetter == nil

@@ -18,6 +18,8 @@ type (
 	BatchStats = worker.BatchStats
 	// PartitionStats describes an assigned partition.
 	PartitionStats = worker.PartitionStats
+	// A HeldPartition says which partition cannot commit, Since when and for what Reason.
+	HeldPartition = worker.HeldPartition
 	// Totals count from Start.
 	Totals = worker.Totals
 	// An OffsetRange is the first and last offset that a batch has of a partition.
@@ -57,13 +59,18 @@ func (c *Consumer) Stats() Stats {
 	slices.SortFunc(s.Partitions, func(a, b PartitionStats) int {
 		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
 	})
+	slices.SortFunc(s.Held, func(a, b HeldPartition) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
 	return s
 }
 
 // Healthy returns nil, or an error that names every cause: a worker has never
 // joined (ErrNotJoined), has had one batch running for StallTimeout
-// (ErrStalled), or has failed to fetch, commit or rejoin for 3 s. Idle, paused
-// and unassigned workers are healthy. It does no I/O.
+// (ErrStalled), has a partition with no start position, or has failed to fetch,
+// commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
+// so is one with a partition that the sink has held for less than StallTimeout.
+// It does no I/O.
 func (c *Consumer) Healthy() error {
 	if c.invalid != nil {
 		return fmt.Errorf("kqbatch: the consumer %w: %w", ErrNotJoined, c.invalid)

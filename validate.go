@@ -48,6 +48,9 @@ func (c Config) faults() (f faults) {
 	if c.Ordering < Unordered || c.Ordering > ByKey {
 		f.add("Ordering is %d; want Unordered, ByPartition or ByKey", int(c.Ordering))
 	}
+	if c.BatchBy < Mixed || c.BatchBy > PerPartition {
+		f.add("BatchBy is %d; want Mixed, PerTopic or PerPartition", int(c.BatchBy))
+	}
 	if c.MaxRetry < RetryForever {
 		f.add("MaxRetry is %d; want 0 or more, or RetryForever", c.MaxRetry)
 	}

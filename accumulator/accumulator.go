@@ -135,7 +135,7 @@ func (a *Accumulator[T]) Cut(now time.Time) (Batch[T], bool) {
 	if full := a.pickBacklog() || a.pick(due); !full && !due {
 		return Batch[T]{}, false
 	}
-	return a.take(), true
+	return a.take(a.cfg.Count), true
 }
 
 // Flush removes and returns the oldest items whose lane is free, however few. It
@@ -144,8 +144,36 @@ func (a *Accumulator[T]) Flush() (Batch[T], bool) {
 	if a.pick(true); len(a.picked) == 0 {
 		return Batch[T]{}, false
 	}
-	return a.take(), true
+	return a.take(a.cfg.Count), true
 }
+
+// A Load measures some items.
+type Load struct {
+	Count int
+	Bytes int  // 0 unless Config.Bytes is set
+	Full  bool // they make a batch that can take no more
+}
+
+// Peek measures the oldest items whose lane is free, up to a batch of them.
+func (a *Accumulator[T]) Peek() Load { return a.scanUpTo(0, a.cfg.Count, a.cfg.Bytes, true) }
+
+// Take removes and returns as many of the oldest items whose lane is free as fit
+// in count and, if Config.Bytes is set, in bytes. That may be none. It is for
+// topping up a batch from another accumulator.
+func (a *Accumulator[T]) Take(count, bytes int) (Batch[T], Load) {
+	if count <= 0 {
+		return Batch[T]{}, Load{}
+	}
+	load := a.scanUpTo(0, count, bytes, false)
+	if load.Count == 0 {
+		return Batch[T]{}, load
+	}
+	return a.take(count), load
+}
+
+// Free frees one lane of a batch that is out. Free its other lanes likewise, and
+// do not Release it.
+func (a *Accumulator[T]) Free(lane uint64) { delete(a.busy, lane) }
 
 // Release frees the lanes of a batch that is done. Call it once for each batch
 // if Config.Lane is set.
@@ -157,8 +185,8 @@ func (a *Accumulator[T]) Release(b Batch[T]) {
 
 // take removes the picked entries. The ones that were passed over move up to
 // close the holes, so the cost follows the length of the scan, not of the queue.
-func (a *Accumulator[T]) take() Batch[T] {
-	waiting, n, room := a.waiting(), len(a.picked), a.cfg.Count
+func (a *Accumulator[T]) take(room int) Batch[T] {
+	waiting, n := a.waiting(), len(a.picked)
 	b := Batch[T]{Items: make([]T, n)}
 	for i, at := range a.picked {
 		e := &waiting[at]

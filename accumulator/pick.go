@@ -33,24 +33,29 @@ func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 // scan picks the oldest entries whose lane is free, from one free lane or, given 0,
 // from all. It passes over whole lanes only, which keeps each lane in order.
 func (a *Accumulator[T]) scan(only uint64) (full bool) {
-	picked, count, bytes, waiting := a.picked[:0], 0, 0, a.waiting()
-	for i := 0; i < len(waiting) && !full; i++ {
+	return a.scanUpTo(only, a.cfg.Count, a.cfg.Bytes, true).Full
+}
+
+// scanUpTo is scan within other limits. With oversized, a first entry that is over bytes is picked.
+func (a *Accumulator[T]) scanUpTo(only uint64, count, bytes int, oversized bool) (load Load) {
+	picked, waiting := a.picked[:0], a.waiting()
+	for i := 0; i < len(waiting) && !load.Full; i++ {
 		e := &waiting[i]
 		if e.lane != only && (only != 0 || !a.free(e.lane)) {
 			continue
 		}
 		if a.cfg.Bytes > 0 {
-			bytes += a.cfg.Size(e.item)
-			full = bytes >= a.cfg.Bytes
-			if bytes > a.cfg.Bytes && len(picked) > 0 {
+			total := load.Bytes + a.cfg.Size(e.item)
+			if load.Full = total >= bytes; total > bytes && (len(picked) > 0 || !oversized) {
 				break
 			}
+			load.Bytes = total
 		}
-		picked, count = append(picked, i), count+e.weight
-		full = full || count >= a.cfg.Count
+		picked, load.Count = append(picked, i), min(load.Count+e.weight, count)
+		load.Full = load.Full || load.Count == count
 	}
 	a.picked = picked
-	return full
+	return load
 }
 
 // fullLane returns the free lane that is the first to hold a full batch, or 0,

@@ -135,7 +135,7 @@ func TestABrokenSchemaStallsInsteadOfFillingTheDeadLetters(t *testing.T) {
 	}, w.deadLetters(&failed), kqbatch.WithBisect(2), kqbatch.WithFlushInterval(time.Hour))
 	w.until("the rest is retried whole", func() bool { return calls.len() > 12 })
 	assert.Equal(t, 8, calls.all()[12])
-	w.commitStays(0)
+	w.commitStays(2)
 	mended.Store(true)
 	w.caughtUp()
 	assert.Equal(t, []int64{0, 1}, failedOffsets(&failed))
@@ -212,7 +212,7 @@ func TestAnOversizedDeadLetterHoldsTheCommitUntilTheTopicTakesIt(t *testing.T) {
 	w.send(records...)
 	m := w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
 	w.logged("over the topic's max.message.bytes")
-	w.commitStays(0)
+	w.commitStays(4)
 	limit := "100000"
 	_, err := w.Admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "max.message.bytes", Value: &limit}}, topic)
 	require.NoError(t, err)

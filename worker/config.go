@@ -5,20 +5,22 @@
 // Use it through package kqbatch, which re-exports the types that programs
 // need. A Worker cannot be built from outside this module.
 //
-// One goroutine owns all of a worker's state and never calls the processor or
-// the broker; batches and commits run beside it and report back. intake.go
-// decides what is dispatched, ledger.go what is committed, and settle.go when a
-// batch counts as done.
+// Every decision is made in internal/core. This package is its edge: loop.go feeds
+// it and performs its effects, task.go makes one attempt, and giveup.go hands
+// messages to the dead-letter function and the error handler.
 package worker
 
 import (
 	"context"
 	"fmt"
+	"hash/maphash"
 	"time"
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/resume"
 )
 
 // An Ordering says which messages may not run at the same time.
@@ -43,32 +45,30 @@ func (o Ordering) String() string {
 
 // Config is kqbatch's configuration, validated and with its defaults applied.
 type Config struct {
+	core.Config // without the fields that decisions fills in
+	Ordering    Ordering
+
 	Name, Group string
 	Process     func(context.Context, []kafka.Message) error
 	Hooks       []Hooks
 	Log         *logs.Logger
 
-	// Eager commits the prefix as soon as it grows, and never settles a panic.
-	// Clamped mode is Eager with one processor and a window of one.
-	Eager        bool
-	SkipFinished bool
-	Ordering     Ordering
-
-	ChunkSize, ChunkBytes  int
-	BufferLen, BufferBytes int // BufferBytes is what the prefetch leaves
-	Processors, Window     int
-
-	FlushInterval, ProcessTimeout, StallTimeout time.Duration
-	// A rebalance allows running batches DrainTimeout, and then the last commit CommitGrace.
-	DrainTimeout, CommitGrace time.Duration
-
-	MaxRetry         int // negative for no limit
+	ProcessTimeout   time.Duration
 	RetryInterval    time.Duration
 	Backoff          func(attempt int, err error) time.Duration
-	MaxBad           int // 0 for no bisection
-	PanicAsError     bool
 	ErrorHandler     func(context.Context, kafka.Message, error)
 	ErrorConcurrency int
 	// DeadLetter may, with an error, list the failures that it did store.
 	DeadLetter func(context.Context, []Failure) (stored []int, err error)
+}
+
+func (cfg Config) decisions() core.Config {
+	c, seed := cfg.Config, maphash.MakeSeed()
+	c.Order = map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[cfg.Ordering]
+	c.AwaitEnd = len(cfg.Hooks) > 0
+	c.Hash = func(key []byte) uint64 { return maphash.Bytes(seed, key) }
+	c.TooManyBad = func(err error) error {
+		return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", c.MaxBad, err))
+	}
+	return c
 }

@@ -56,17 +56,21 @@ func IsPermanent(err error) bool {
 type BatchError struct{ failures []namedError }
 
 type namedError struct {
+	place
+	err error
+}
+
+type place struct {
 	topic     string
 	partition int
 	offset    int64
-	err       error
 }
 
 // Add records that m failed with err. It keeps only m's topic, partition and
 // offset. A nil err is ignored, and a message's first error is the one that counts.
 func (e *BatchError) Add(m kafka.Message, err error) {
 	if err != nil {
-		e.failures = append(e.failures, namedError{m.Topic, m.Partition, m.Offset, err})
+		e.failures = append(e.failures, namedError{place{m.Topic, m.Partition, m.Offset}, err})
 	}
 }
 

@@ -1,76 +1,56 @@
 package worker
 
 import (
-	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/kqbatch/kqbatch/internal/core"
 )
 
-// giveUp hands messages to the dead-letter function and then to the error
-// handler. It reports whether they are settled.
-func (b *batch) giveUp(items []item) bool {
-	g := b.g
-	if g.cfg.DeadLetter != nil && !b.deadLetter(items) {
-		return false
+// giveUp makes one attempt to store dead letters, and hands those that are stored
+// to the error handler.
+func (t *task) giveUp(messages []core.Failure) event {
+	runs, settled := make([]core.Run, len(messages)), make([]int, len(messages))
+	for i, m := range messages {
+		runs[i], settled[i] = m.Run, i
 	}
-	if g.cfg.ErrorHandler != nil {
-		b.handle(items)
-	}
-	if b.cut() {
-		return false
-	}
-	b.givenUp += len(items)
-	g.monitor.totals.failed.Add(int64(len(items)))
-	if g.cfg.DeadLetter == nil && g.cfg.ErrorHandler == nil {
-		g.log.Error("dropping failed messages", "messages", len(items), "offsets", describe(extentsOf(runsOf(items))), "error", items[0].err)
-	}
-	return true
-}
-
-// deadLetter tries until every item is stored, or the batch is cut short.
-func (b *batch) deadLetter(items []item) bool {
-	g := b.g
-	for attempt := 1; !b.cut(); attempt++ {
-		failures := make([]Failure, len(items))
-		for i, m := range materialize(runsOf(items)) {
-			failures[i] = Failure{Message: m, Err: items[i].err, Attempts: items[i].attempts}
+	failures := func() []Failure { // afresh for each receiver, who may keep or change it
+		failures := make([]Failure, len(messages))
+		for i, m := range core.Messages(runs) {
+			failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Attempts}
 		}
+		return failures
+	}
+	var out outcome
+	if t.cfg.DeadLetter != nil && t.ctx.Err() == nil {
 		var stored []int
-		res := guard(func() (err error) {
-			stored, err = g.cfg.DeadLetter(b.ctx, failures)
+		out = guard(func() (err error) {
+			stored, err = t.cfg.DeadLetter(t.ctx, failures())
 			return probed(err)
 		})
-		if res.err == nil {
-			g.monitor.totals.deadLetters.Add(int64(len(items)))
-			return true
+		if t.logPanic("the dead-letter function", out); out.err != nil {
+			settled = stored
 		}
-		if b.cut() {
-			break
-		}
-		g.monitor.totals.deadLetters.Add(int64(len(stored)))
-		items = slices.Clone(items)
-		for _, i := range stored {
-			items[i] = item{}
-		}
-		items = slices.DeleteFunc(items, func(it item) bool { return it.block == nil })
-
-		b.lastErr.Store(&res.err)
-		g.logPanic("the dead-letter function", res)
-		g.log.Retrying("cannot store dead letters; the commit waits for them", res.err, "offsets", describe(extentsOf(runsOf(items))), "attempt", attempt)
-		if !b.pause(attempt, res.err) {
-			break
-		}
+		t.deadLetters.Add(int64(len(settled)))
 	}
-	return false
+	switch {
+	case t.cfg.ErrorHandler != nil:
+		t.handle(failures(), settled)
+	case t.cfg.DeadLetter == nil && t.ctx.Err() == nil:
+		t.log.Error("dropping failed messages", "messages", len(messages), "offsets", describe(core.Extents(runs)), "error", messages[0].Err)
+	}
+	return func(now time.Time) { t.core.GaveUp(now, t.batch, settled, out.err) }
 }
 
-func (b *batch) handle(items []item) {
+// handle skips what a cancellation overtakes; the core then settles none of it.
+func (t *task) handle(failures []Failure, chosen []int) {
 	var calls errgroup.Group
-	calls.SetLimit(max(b.g.cfg.ErrorConcurrency, 1))
-	for i, m := range materialize(runsOf(items)) {
+	calls.SetLimit(max(t.cfg.ErrorConcurrency, 1))
+	for _, i := range chosen {
 		calls.Go(func() error {
-			if !b.cut() {
-				b.g.shield("the error handler", func() { b.g.cfg.ErrorHandler(b.ctx, m, items[i].err) })
+			if t.ctx.Err() == nil {
+				t.shield("the error handler", func() { t.cfg.ErrorHandler(t.ctx, failures[i].Message, failures[i].Err) })
 			}
 			return nil
 		})

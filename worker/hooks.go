@@ -7,6 +7,7 @@ import (
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
@@ -23,7 +24,8 @@ type Hooks struct {
 	OnBatchEnd func(context.Context, BatchEnd)
 	// OnCommit is called after each attempt to commit progress.
 	OnCommit func(CommitEvent)
-	// OnAssigned is called before a generation's first batch.
+	// OnAssigned is called before a generation's first batch, and again for any
+	// partitions whose start position comes later.
 	OnAssigned func(AssignmentEvent)
 	// OnRevoked is called after a generation's last commit.
 	OnRevoked func(AssignmentEvent)
@@ -61,7 +63,7 @@ type CommitEvent struct {
 	Origin
 	Offsets  []PartitionOffset
 	Duration time.Duration
-	Err      error
+	Err      error // the first, if any partition failed
 }
 
 // AssignmentEvent lists a generation's partitions, at the offsets where it began.
@@ -78,28 +80,30 @@ type PartitionOffset struct {
 	Offset    int64
 }
 
-func (g *generation) origin() Origin { return Origin{g.cfg.Name, g.cfg.Group, g.id, g.number} }
-
-func offsetsOf(positions []source.Position) []PartitionOffset {
-	offsets := make([]PartitionOffset, len(positions))
-	for i, pos := range positions {
-		offsets[i] = PartitionOffset{pos.Partition.Topic, int(pos.Partition.ID), pos.Offset}
-	}
-	return offsets
+func offsetOf(pos source.Position) PartitionOffset {
+	return PartitionOffset{pos.Partition.Topic, int(pos.Partition.ID), pos.Offset}
 }
 
-func (g *generation) announce(a source.Assignment, choose func(Hooks) func(AssignmentEvent), lost bool) {
-	for _, h := range g.cfg.Hooks {
+func (l *loop) announce(starts []source.Start, choose func(Hooks) func(AssignmentEvent), lost bool) {
+	for _, h := range l.cfg.Hooks {
 		if hook := choose(h); hook != nil {
-			g.shield("an assignment hook", func() { hook(AssignmentEvent{g.origin(), offsetsOf(a.Positions), lost}) })
+			offsets := make([]PartitionOffset, len(starts))
+			for i, start := range starts {
+				offsets[i] = offsetOf(start.Position)
+			}
+			l.shield("an assignment hook", func() { hook(AssignmentEvent{l.origin, offsets, lost}) })
 		}
 	}
 }
 
-func (g *generation) reportCommit(positions []source.Position, took time.Duration, err error) {
-	for _, h := range g.cfg.Hooks {
+func (w *Worker) reportCommit(origin Origin, positions []source.Position, took time.Duration, err error) {
+	for _, h := range w.cfg.Hooks {
 		if h.OnCommit != nil {
-			g.shield("OnCommit", func() { h.OnCommit(CommitEvent{g.origin(), offsetsOf(positions), took, err}) })
+			offsets := make([]PartitionOffset, len(positions))
+			for i, pos := range positions {
+				offsets[i] = offsetOf(pos)
+			}
+			w.shield("OnCommit", func() { h.OnCommit(CommitEvent{origin, offsets, took, err}) })
 		}
 	}
 }
@@ -117,26 +121,26 @@ func (c withValues) Value(key any) any {
 	return c.Context.Value(key)
 }
 
-func (b *batch) startHooks() {
-	for _, h := range b.g.cfg.Hooks {
+func (t *task) startHooks(runs []core.Run) {
+	for _, h := range t.cfg.Hooks {
 		if h.OnBatchStart != nil {
-			b.g.shield("OnBatchStart", func() {
-				if ctx := h.OnBatchStart(b.ctx, BatchStart{b.g.origin(), materialize(b.Items)}); ctx != nil {
-					b.ctx = withValues{b.ctx, context.WithoutCancel(ctx)}
+			t.shield("OnBatchStart", func() {
+				if ctx := h.OnBatchStart(t.ctx, BatchStart{t.origin, core.Messages(runs)}); ctx != nil {
+					t.ctx = withValues{t.ctx, context.WithoutCancel(ctx)}
 				}
 			})
 		}
-		b.hookCtx = append(b.hookCtx, b.ctx)
+		t.hookCtx = append(t.hookCtx, t.ctx)
 	}
 }
 
-func (b *batch) endHooks() {
-	for i, h := range slices.Backward(b.g.cfg.Hooks) {
+func (t *task) endHooks(end core.End) {
+	for i, h := range slices.Backward(t.cfg.Hooks) {
 		if h.OnBatchEnd != nil {
-			b.g.shield("OnBatchEnd", func() {
-				h.OnBatchEnd(b.hookCtx[i], BatchEnd{
-					Origin: b.g.origin(), Offsets: rangesOf(b.extents), Messages: count(b.Items), Failed: b.givenUp,
-					Attempts: int(b.attempts.Load()), Duration: time.Since(b.started), CutShort: b.outcome == cutShort, Err: b.err(),
+			t.shield("OnBatchEnd", func() {
+				h.OnBatchEnd(t.hookCtx[i], BatchEnd{
+					Origin: t.origin, Offsets: rangesOf(t.batch.Extents), Messages: t.batch.Size, Failed: end.Failed,
+					Attempts: end.Attempts, Duration: time.Since(t.batch.Started), CutShort: end.CutShort, Err: end.Err,
 				})
 			})
 		}

@@ -1,8 +1,13 @@
 package worker
 
 import (
+	"cmp"
 	"slices"
 	"time"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
 )
 
 // Stats is a snapshot of a consumer. Each worker's part is from one moment.
@@ -11,7 +16,8 @@ type Stats struct {
 	Group      string           `json:"group"`
 	Paused     bool             `json:"paused"`
 	Workers    []WorkerStats    `json:"workers"`
-	Partitions []PartitionStats `json:"partitions"` // those assigned now, by topic and number
+	Partitions []PartitionStats `json:"partitions"`     // those assigned now, by topic and number
+	Held       []HeldPartition  `json:"held,omitempty"` // in the same order
 	Totals     Totals           `json:"totals"`
 }
 
@@ -62,6 +68,19 @@ type PartitionStats struct {
 	LastError string `json:"last_error,omitempty"` // of fetching, until that succeeds
 }
 
+// A HeldPartition is an assigned partition whose commit cannot move.
+type HeldPartition struct {
+	Topic     string    `json:"topic"`
+	Partition int       `json:"partition"`
+	Worker    int       `json:"worker"`
+	Offset    int64     `json:"offset"` // where it waits; -1 if it has no start position yet
+	Since     time.Time `json:"since"`
+	// Reason is "retrying", "slow_call", "dead_letters", "commit_failed",
+	// "fetch_failed" or "no_start".
+	Reason    string `json:"reason"`
+	LastError string `json:"last_error,omitempty"`
+}
+
 // Totals count from Start.
 type Totals struct {
 	Messages    int64 `json:"messages"` // settled
@@ -74,50 +93,71 @@ type Totals struct {
 	Rebalances  int64 `json:"rebalances"` // generations joined, by every worker
 }
 
-// AddStats adds the worker's part to s.
-func (w *Worker) AddStats(s *Stats) {
-	m := &w.monitor
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	status := w.member.Status()
-	s.Paused = w.gate.paused()
-	running := m.unfinished()
+// A snapshot is a worker at one moment.
+type snapshot struct {
+	core.View
+	source.Status
+	state      string
+	generation int32
+	joins      int64
+}
+
+func (w *Worker) snapshot() snapshot {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return snapshot{w.core.View(time.Now()), w.member.Status(), w.state, w.generation, w.joins}
+}
+
+// AddStats adds the worker's part to stats.
+func (w *Worker) AddStats(stats *Stats) {
+	s := w.snapshot()
+	stats.Paused = s.Paused
+	hold := func(p record.Partition, offset int64, reason string, fault source.Fault) {
+		stats.Held = append(stats.Held, HeldPartition{p.Topic, int(p.ID), w.id, offset, fault.Since, reason, firstText(fault.Err)})
+	}
+	for p, fault := range s.Unstarted {
+		hold(p, -1, "no_start", fault)
+	}
+	var commitErr error
+	for _, l := range s.Leases {
+		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, LogEnd: -1, Lag: -1}
+		fetching, ok := s.Partitions[l.Partition]
+		if ps.LastError = firstText(fetching.Fetch.Err); ok && fetching.End >= 0 {
+			ps.LogEnd, ps.Lag = fetching.End, max(fetching.End-l.Committed, 0)
+		}
+		stats.Partitions, commitErr = append(stats.Partitions, ps), cmp.Or(commitErr, l.Commit.Err)
+		if h := l.Held; h != nil {
+			hold(l.Partition, h.Offset, string(h.Cause), source.Fault{Err: h.Err, Since: h.Since})
+		} else if fetching.Fetch.Err != nil && time.Since(fetching.Fetch.Since) >= faultGrace {
+			hold(l.Partition, l.Committed, "fetch_failed", fetching.Fetch)
+		}
+	}
 
 	ws := WorkerStats{
-		ID: w.id, State: m.state, Generation: m.generation, Running: len(running),
-		WindowUsed: m.window, Window: w.cfg.Window, BufferedBytes: m.bytes + status.Prefetched,
-		LastError: firstText(status.Join.Err, m.commit.Err, status.Topics.Err),
+		ID: w.id, State: s.state, Generation: s.generation, Running: s.Running,
+		WindowUsed: s.WindowUsed, Window: w.cfg.Window, BufferedBytes: s.Bytes + s.Prefetched,
+		LastError: firstText(s.Join.Err, commitErr, s.Topics.Err),
 	}
 	if s.Paused && ws.State == stateConsuming {
 		ws.State = statePaused
 	}
-	if len(running) > 0 {
-		b := running[0]
+	if b := s.Oldest; b != nil {
 		ws.Oldest = &BatchStats{
-			Offsets: rangesOf(b.extents), Messages: count(b.Items), AgeSeconds: time.Since(b.started).Seconds(),
-			Attempts: int(b.attempts.Load()), CutShort: b.cut(), LastError: firstText(b.err()),
+			Offsets: rangesOf(b.Extents), Messages: b.Size, AgeSeconds: time.Since(b.Started).Seconds(),
+			Attempts: b.Attempts, CutShort: b.Cancelled, LastError: firstText(b.Err),
 		}
 	}
-	s.Workers = append(s.Workers, ws)
+	stats.Workers = append(stats.Workers, ws)
 
-	for _, pos := range m.positions {
-		ps := PartitionStats{Topic: pos.Partition.Topic, Partition: int(pos.Partition.ID), Worker: w.id, Committed: pos.Offset, LogEnd: -1, Lag: -1}
-		fetching, ok := status.Partitions[pos.Partition]
-		if ps.LastError = firstText(fetching.Fetch.Err); ok && fetching.End >= 0 {
-			ps.LogEnd, ps.Lag = fetching.End, max(fetching.End-pos.Offset, 0)
-		}
-		s.Partitions = append(s.Partitions, ps)
-	}
-
-	t := &s.Totals
-	t.Messages += m.totals.messages.Load()
-	t.Batches += m.totals.batches.Load()
-	t.Failed += m.totals.failed.Load()
-	t.Retries += m.totals.retries.Load()
-	t.Panics += m.totals.panics.Load()
-	t.DeadLetters += m.totals.deadLetters.Load()
-	t.Commits += m.commits
-	t.Rebalances += m.joins
+	t := &stats.Totals
+	t.Messages += s.Messages
+	t.Batches += s.Batches
+	t.Failed += s.Failed
+	t.Retries += s.Retries
+	t.Panics += w.panics.Load()
+	t.DeadLetters += w.deadLetters.Load()
+	t.Commits += s.Commits
+	t.Rebalances += s.joins
 }
 
 func firstText(errs ...error) string {
@@ -127,10 +167,10 @@ func firstText(errs ...error) string {
 	return ""
 }
 
-func rangesOf(extents []extent) []OffsetRange {
+func rangesOf(extents []core.Extent) []OffsetRange {
 	ranges := make([]OffsetRange, len(extents))
 	for i, e := range extents {
-		ranges[i] = OffsetRange{e.partition.id.Topic, int(e.partition.id.ID), e.first, e.last}
+		ranges[i] = OffsetRange{e.Partition.Topic, int(e.Partition.ID), e.First, e.Last}
 	}
 	return ranges
 }

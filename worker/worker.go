@@ -2,10 +2,13 @@ package worker
 
 import (
 	"context"
-	"hash/maphash"
+	"errors"
+	"fmt"
 	"sync"
+	"sync/atomic"
+	"time"
 
-	"github.com/kqbatch/kqbatch/accumulator"
+	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
@@ -16,78 +19,133 @@ type Worker struct {
 	cfg    Config
 	log    *logs.Logger
 	member source.Member
-	seed   maphash.Seed
 
-	// These outlast a generation, because a call that was cut short keeps its
-	// processor and its lanes until it returns.
-	waiting *accumulator.Accumulator[run]
-	done    chan *batch // has room for every running batch
-	calls   sync.WaitGroup
+	events  chan event    // from the goroutines that the loop has started
+	changed chan struct{} // wakes the loop
+	paused  atomic.Bool   // as the core has it
 
-	gate       gate
-	monitor    monitor
-	warnedOnce bool // about a buffer bound that cuts batches short
+	panics, deadLetters atomic.Int64
+
+	// mu lets other goroutines see and steer the worker. It is never held while
+	// user code or the broker is called.
+	mu         sync.Mutex
+	core       *core.Core
+	tasks      map[*core.Batch]*task
+	deadline   time.Time // of the stop
+	cutoff     time.Time // of the calls, before the deadline
+	state      string
+	generation int32
+	joins      int64
 }
+
+// An event reports to the core. It runs on the loop, under the worker's lock.
+type event func(now time.Time)
+
+const (
+	stateJoining   = "joining"
+	stateConsuming = "consuming"
+	statePaused    = "paused"
+	stateDraining  = "draining"
+	stateStopped   = "stopped"
+)
+
+// maxReserve is the most of a stop's time that is kept for the last commit and the leave.
+const maxReserve = time.Second
 
 // New returns a worker that has not started.
 func New(id int, cfg Config, member source.Member) *Worker {
-	w := &Worker{id: id, cfg: cfg, log: cfg.Log, member: member, seed: maphash.MakeSeed(), done: make(chan *batch, cfg.Processors)}
-	w.gate.changed = make(chan struct{}, 1)
-	w.monitor.state = stateJoining
-	limits := accumulator.Config[run]{
-		Count: cfg.ChunkSize, Wait: cfg.FlushInterval, Bytes: cfg.ChunkBytes, Size: run.bytes,
-		WholeLanes: cfg.Ordering == ByPartition, Weight: run.len, Split: run.split,
+	return &Worker{
+		id: id, cfg: cfg, log: cfg.Log, member: member, core: core.New(cfg.decisions()), tasks: map[*core.Batch]*task{},
+		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
-	if cfg.Ordering != Unordered && cfg.Processors > 1 { // one batch at a time is in order already
-		limits.Lane = w.lane
-	}
-	w.waiting = accumulator.New(limits)
-	return w
 }
 
-// Run consumes until stop ends, and then drains. The end of work cuts
-// everything short; work also supplies the values of the processor's context.
+// Run consumes until stop ends, and then drains. work supplies the values of the
+// processor's context; end it only together with Abort.
 //
-// Run calls drained exactly once, with the error that ended it if any. The
-// worker keeps its partitions until drained returns.
-func (w *Worker) Run(stop, work context.Context, drained func(error)) {
-	defer w.monitor.setState(stateStopped)
-	for {
-		src, err := w.member.Join(stop)
-		if err != nil {
-			if stop.Err() != nil {
-				err = nil
-			}
-			drained(err)
-			return
+// Run calls drained exactly once, with the error that ended it if any. The worker
+// keeps its partitions until drained returns, and then calls leave. Run returns
+// when the calls that were cut short have.
+func (w *Worker) Run(stop, work context.Context, drained func(error), leave func()) {
+	l := &loop{Worker: w, stop: stop, work: work, timer: time.NewTimer(time.Hour)}
+	defer l.timer.Stop()
+	err := l.consume()
+	var leaving sync.WaitGroup
+	leaving.Add(1)
+	go func() {
+		defer leaving.Done()
+		if drained(err); l.src != nil {
+			l.src.Close()
 		}
-		err = w.consume(stop, work, src)
-		if stop.Err() != nil {
-			drained(err)
-			src.Close()
-			return
-		}
-		src.Close()
+		w.setState(stateStopped)
+		leave()
+	}()
+	for l.pending > 0 {
+		l.step(l.receive(<-w.events))
 	}
+	leaving.Wait()
 }
 
-// Wait returns when the calls that were cut short have. Call it after Run.
-func (w *Worker) Wait() { w.calls.Wait() }
+// StopBy gives a stop its deadline. The calls get all but a fifth of the time, or
+// all but maxReserve; the last commit and the leave share the rest.
+func (w *Worker) StopBy(deadline time.Time) {
+	w.steer(func() {
+		if reserve := min(max(time.Until(deadline)/5, 0), maxReserve); w.deadline.IsZero() || deadline.Before(w.deadline) {
+			w.cutoff, w.deadline = deadline.Add(-reserve), deadline.Add(-reserve/2)
+		}
+	})
+}
+
+// Abort cancels the calls that are running. Run's work must have ended.
+func (w *Worker) Abort() {
+	w.steer(func() {
+		for _, t := range w.tasks {
+			t.cancel()
+		}
+	})
+}
 
 // SetPaused stops or resumes the start of new batches.
-func (w *Worker) SetPaused(paused bool) { w.gate.set(paused) }
+func (w *Worker) SetPaused(paused bool) {
+	w.steer(func() {
+		w.paused.Store(paused)
+		w.core.SetPaused(paused)
+	})
+}
 
-// lane returns the lane of m under the configured Ordering, or 0 for none. Under
-// ByKey, m is one record. Two lanes that collide only wait for each other.
-func (w *Worker) lane(m run) uint64 {
-	switch w.cfg.Ordering {
-	case ByPartition:
-		return m.block.partition.lane | 1
-	case ByKey:
-		if key := m.block.Key(m.from); key != nil {
-			return (m.block.partition.lane + maphash.Bytes(w.seed, key)) | 1
-		}
-	case Unordered:
+// steer changes the worker without waiting for its loop, so a hook may call it.
+func (w *Worker) steer(change func()) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	change()
+	select {
+	case w.changed <- struct{}{}:
+	default:
 	}
-	return 0
+}
+
+func (w *Worker) setState(state string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.state = state
+}
+
+// unclean returns what a release left undone, or nil.
+func (w *Worker) unclean(r *core.Released) error {
+	var errs []error
+	if r.Cancelled > 0 {
+		errs = append(errs, fmt.Errorf("the drain did not finish in time; %d batches were cut short, and will be delivered again: %w", r.Cancelled, context.DeadlineExceeded))
+	}
+	switch {
+	case r.Uncommitted == 0:
+	case r.Lost:
+		errs = append(errs, fmt.Errorf("membership of the group was lost with work on %d partitions not committed", r.Uncommitted), r.CommitErr)
+	default:
+		err := errors.Join(fmt.Errorf("the last commit of %d partitions was not acknowledged", r.Uncommitted), r.CommitErr)
+		w.log.Error("settled messages will be delivered again", "error", err)
+		if errs = append(errs, err); r.Late {
+			errs = append(errs, context.DeadlineExceeded)
+		}
+	}
+	return errors.Join(errs...)
 }

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -103,40 +104,62 @@ func (c *Client) describe(ctx context.Context, request *metadata.Request) (Layou
 	return layout, nil
 }
 
-// ListOffsets returns the LogStart or LogEnd of partitions, with one request to
-// each leader. With stable, the end is where the oldest open transaction began.
-// If a partition is missing from the result, the error says why.
-func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition, which int64, stable bool) (map[record.Partition]int64, error) {
-	offsets := map[record.Partition]int64{}
-	if len(partitions) == 0 {
-		return offsets, nil
+// Failures says why partitions are missing from a result.
+type Failures map[record.Partition]error
+
+// Add gives partitions one cause.
+func (f Failures) Add(err error, partitions ...record.Partition) {
+	for _, p := range partitions {
+		f[p] = err
 	}
-	layout, cause := c.Layout(ctx, 100*time.Millisecond)
-	if cause != nil {
-		return offsets, cause
+}
+
+// ListOffsets returns the LogStart or LogEnd of partitions, with one request to
+// each leader at once. With stable, the end is where the oldest open transaction began.
+func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition, which int64, stable bool) (map[record.Partition]int64, Failures) {
+	offsets, failures := map[record.Partition]int64{}, Failures{}
+	if len(partitions) == 0 {
+		return offsets, failures
+	}
+	layout, err := c.Layout(ctx, 100*time.Millisecond)
+	if err != nil {
+		failures.Add(err, partitions...)
+		return offsets, failures
 	}
 	led := map[int32][]record.Partition{}
 	for _, p := range partitions {
 		if leader, err := layout.Leader(p); err != nil {
-			cause = err
+			failures[p] = err
 		} else {
 			led[leader] = append(led[leader], p)
 		}
 	}
+	merges := make(chan func(), len(led))
 	for leader, partitions := range led {
-		if err := c.listOffsets(ctx, leader, partitions, which, stable, offsets); err != nil {
-			cause = err
-		}
+		go func() {
+			response, err := c.listOffsets(ctx, leader, partitions, which, stable)
+			merges <- func() {
+				failures.Add(cmp.Or[error](err, kafka.OffsetNotAvailable), partitions...)
+				for _, t := range response.Topics {
+					for _, p := range t.Partitions {
+						if id := (record.Partition{Topic: t.Topic, ID: p.Partition}); p.ErrorCode != 0 {
+							failures[id] = Err(p.ErrorCode)
+						} else if p.Offset >= 0 {
+							offsets[id] = p.Offset
+							delete(failures, id)
+						}
+					}
+				}
+			}
+		}()
 	}
-	for _, p := range partitions {
-		if _, ok := offsets[p]; !ok {
-			return offsets, fmt.Errorf("no offset for topic %q, partition %d: %w", p.Topic, p.ID, cause)
-		}
+	for range led {
+		(<-merges)()
 	}
-	return offsets, nil
+	return offsets, failures
 }
 
-func (c *Client) listOffsets(ctx context.Context, leader int32, partitions []record.Partition, which int64, stable bool, into map[record.Partition]int64) error {
+func (c *Client) listOffsets(ctx context.Context, leader int32, partitions []record.Partition, which int64, stable bool) (listoffsets.Response, error) {
 	request := &listoffsets.Request{ReplicaID: -1, IsolationLevel: Isolation(stable)}
 	for topic, ids := range ByTopic(partitions) {
 		t := listoffsets.RequestTopic{Topic: topic}
@@ -145,20 +168,7 @@ func (c *Client) listOffsets(ctx context.Context, leader int32, partitions []rec
 		}
 		request.Topics = append(request.Topics, t)
 	}
-	response, err := Do[listoffsets.Response](ctx, c, Call{Broker: leader, Request: request})
-	for _, t := range response.Topics {
-		for _, p := range t.Partitions {
-			switch {
-			case p.ErrorCode != 0:
-				err = Err(p.ErrorCode)
-			case p.Offset < 0:
-				err = kafka.OffsetNotAvailable
-			default:
-				into[record.Partition{Topic: t.Topic, ID: p.Partition}] = p.Offset
-			}
-		}
-	}
-	return err
+	return Do[listoffsets.Response](ctx, c, Call{Broker: leader, Request: request})
 }
 
 // Isolation returns the protocol's isolation level.

@@ -14,7 +14,7 @@ const corruptPause = 500 * time.Millisecond
 func (f *Fetcher) decode(ctx context.Context) {
 	decoder := record.NewDecoder(f.cfg.BatchLimit)
 	for {
-		p, item, from := f.nextTurn(ctx)
+		p, item, stream, from := f.nextTurn(ctx)
 		if p == nil {
 			return
 		}
@@ -25,6 +25,7 @@ func (f *Fetcher) decode(ctx context.Context) {
 		if err != nil {
 			f.log.Retrying("a record batch is corrupt; its partition waits there", err)
 		}
+		block.Stream = stream
 		reached := block.Span.To // the block is the worker's once it is sent
 		if block.Reset || reached > from {
 			select {
@@ -33,32 +34,37 @@ func (f *Fetcher) decode(ctx context.Context) {
 				return
 			}
 		}
-		f.endTurn(ctx, p, reached, err)
+		f.endTurn(ctx, p, stream, reached, err)
 	}
 }
 
-// nextTurn waits for a partition with something queued. It returns nil when ctx ends.
-func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, item queued, from int64) {
+// nextTurn waits for a partition to decode. It returns nil when ctx ends.
+func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, item queued, stream uint64, from int64) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for len(f.turns) == 0 && ctx.Err() == nil {
-		f.canDecode.Wait()
+	for ctx.Err() == nil {
+		if len(f.turns) == 0 {
+			f.canDecode.Wait()
+			continue
+		}
+		p, f.turns = f.turns[0], f.turns[1:]
+		if p.inTurn = false; p.decodable() {
+			p.decoding = true
+			return p, p.queue[0], p.stream, p.decodeAt
+		}
 	}
-	if ctx.Err() != nil {
-		return nil, queued{}, 0
-	}
-	p, f.turns = f.turns[0], f.turns[1:]
-	return p, p.queue[0], p.decodeAt
+	return nil, queued{}, 0, 0
 }
 
-func (f *Fetcher) endTurn(ctx context.Context, p *partition, reached int64, err error) {
+func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reached int64, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if ctx.Err() != nil {
+	defer f.offer(p)
+	if p.decoding = false; ctx.Err() != nil || stream != p.stream {
 		return
 	}
 	p.decodeAt = reached
-	p.decodeFault.Observe(err)
+	p.decodeFault.Observe(time.Now(), err)
 	switch chunk := p.queue[0].chunk; {
 	case err != nil: // never skip: what follows was located by a header that is now in doubt
 		p.queue, p.bytes, p.fetchAt = nil, 0, reached
@@ -68,9 +74,6 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, reached int64, err 
 	case chunk.Done():
 		p.queue[0] = queued{}
 		p.queue, p.bytes = p.queue[1:], p.bytes-chunk.Size()
-	}
-	if len(p.queue) > 0 {
-		f.turns = append(f.turns, p)
 	}
 	f.canFetch.Broadcast()
 }

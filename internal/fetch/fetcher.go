@@ -1,9 +1,9 @@
 // Package fetch reads one generation's partitions ahead of the worker.
 //
 // A goroutine for each leader keeps one request in flight and queues the raw
-// chunks by partition. Decoders take the partitions in turn, a block at a time,
-// and wait for the worker to accept it. So the worker's appetite paces decoding,
-// and the bound on queued chunks paces fetching.
+// chunks by partition. Decoders take the partitions that the worker has room for
+// in turn, a block at a time. So the worker's demand paces the decoding of each
+// partition, and its share of the queued chunks paces its fetching.
 package fetch
 
 import (
@@ -38,15 +38,18 @@ type Fetcher struct {
 	log     *logs.Logger
 	blocks  chan *record.Block
 	reroute chan struct{}
-	stop    context.CancelFunc
+	ctx     context.Context
 	running sync.WaitGroup
 
 	mu         sync.Mutex
 	canFetch   sync.Cond
 	canDecode  sync.Cond
 	partitions []*partition
-	turns      []*partition // those with something queued and no decoder
-	leaders    int          // brokers that lead any of the partitions
+	byID       map[record.Partition]*partition
+	turns      []*partition   // for a decoder; one may have ceased to be decodable
+	layout     cluster.Layout // nil until it is known
+	started    map[int32]bool // the leaders that have a goroutine
+	leaders    int            // brokers that lead any of the partitions
 	responses  uint64
 }
 
@@ -55,12 +58,16 @@ type partition struct {
 	id     record.Partition
 	leader int32
 
+	stream           uint64 // as in the last source.Demand
+	wanted, held     bool
+	inTurn, decoding bool
+
 	fetchAt  int64 // the end of what is queued
 	decodeAt int64 // the end of what the worker has been given
 	queue    []queued
 	bytes    int // in queue
 
-	backlog bool   // its last answer had records, and left some
+	lagging bool   // its last answer left records
 	largest int    // record batch seen lately
 	served  uint64 // the last response that had records for it
 	end     int64
@@ -75,23 +82,23 @@ type partition struct {
 // head of its queue while a decoder has it.
 type queued struct {
 	chunk *record.Chunk
+	from  int64 // where the chunk begins
 	reset *record.Block
 }
 
-// Start begins to fetch from positions, until ctx ends or Stop is called.
-func Start(ctx context.Context, cfg Config, client *cluster.Client, log *logs.Logger, positions []source.Position) *Fetcher {
-	ctx, stop := context.WithCancel(ctx)
-	f := &Fetcher{cfg: cfg, client: client, log: log, stop: stop, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1)}
-	f.canFetch.L, f.canDecode.L = &f.mu, &f.mu
-	for _, pos := range positions {
-		f.partitions = append(f.partitions, &partition{id: pos.Partition, leader: cluster.NoLeader, fetchAt: pos.Offset, decodeAt: pos.Offset, end: -1})
+// Start returns a fetcher for a number of partitions, which works until ctx ends.
+func Start(ctx context.Context, cfg Config, client *cluster.Client, log *logs.Logger, partitions int) *Fetcher {
+	f := &Fetcher{
+		cfg: cfg, client: client, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
+		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
-	if len(positions) == 0 {
+	f.canFetch.L, f.canDecode.L = &f.mu, &f.mu
+	if partitions == 0 {
 		return f
 	}
 	f.spawn(func() { f.route(ctx) })
 	f.spawn(func() { f.watchEnds(ctx) })
-	for range min(len(positions), runtime.GOMAXPROCS(0), maxDecoders) {
+	for range min(partitions, runtime.GOMAXPROCS(0), maxDecoders) {
 		f.spawn(func() { f.decode(ctx) })
 	}
 	f.spawn(func() {
@@ -118,10 +125,32 @@ func (f *Fetcher) spawn(run func()) {
 // Blocks gives each partition's blocks in order.
 func (f *Fetcher) Blocks() <-chan *record.Block { return f.blocks }
 
-// Stop ends fetching and drops the prefetch.
-func (f *Fetcher) Stop() { f.stop() }
+// Demand implements source.Generation.
+func (f *Fetcher) Demand(demands []source.Demand) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	added := false
+	for _, d := range demands {
+		p := f.byID[d.Partition]
+		if p == nil {
+			p, added = &partition{id: d.Partition, leader: cluster.NoLeader, end: -1}, true
+			f.partitions, f.byID[p.id] = append(f.partitions, p), p
+		}
+		if d.Stream != p.stream {
+			p.stream, p.fetchAt, p.decodeAt = d.Stream, d.From, d.From
+			p.queue, p.bytes, p.lagging = nil, 0, d.From < p.end
+		}
+		p.wanted, p.held = d.Wanted, d.Held
+		if f.offer(p); p.starved() || p.held {
+			f.canFetch.Broadcast()
+		}
+	}
+	if added && f.layout != nil && f.ctx.Err() == nil && f.assignLeaders() != nil {
+		f.askForLeaders()
+	}
+}
 
-// Wait returns when a stopped fetcher's goroutines have.
+// Wait returns when the goroutines have, after the end of the context.
 func (f *Fetcher) Wait() { f.running.Wait() }
 
 // Report fills in the fetcher's part of status.
@@ -141,8 +170,16 @@ func (f *Fetcher) Report(status *source.Status) {
 
 // push queues an item. The caller holds f.mu.
 func (f *Fetcher) push(p *partition, item queued) {
-	if p.queue = append(p.queue, item); len(p.queue) == 1 {
-		f.turns = append(f.turns, p)
+	p.queue = append(p.queue, item)
+	f.offer(p)
+}
+
+func (p *partition) decodable() bool { return p.wanted && len(p.queue) > 0 && !p.decoding }
+
+// offer gives p a turn with a decoder, if it can use one. The caller holds f.mu.
+func (f *Fetcher) offer(p *partition) {
+	if p.decodable() && !p.inTurn {
+		p.inTurn, f.turns = true, append(f.turns, p)
 		f.canDecode.Signal()
 	}
 }

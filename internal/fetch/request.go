@@ -23,9 +23,9 @@ const (
 
 // fetchFrom keeps one request in flight to a broker, while there is room.
 func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
-	for {
-		request, q := f.plan(ctx, broker)
-		if request == nil {
+	for last := (time.Time{}); ; {
+		request, q := f.plan(ctx, broker, last)
+		if last = time.Now(); request == nil {
 			return
 		}
 		call := cluster.Call{Broker: broker, Request: request, Wait: f.cfg.MaxWait + transferTime}
@@ -39,10 +39,7 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 		}
 		if failure != nil && ctx.Err() == nil {
 			f.log.Retrying("fetch failed", failure, "broker", broker)
-			select {
-			case f.reroute <- struct{}{}:
-			default:
-			}
+			f.askForLeaders()
 		}
 		if err == nil && res.throttle > 0 {
 			cluster.Sleep(ctx, min(res.throttle, maxThrottle))
@@ -50,56 +47,31 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 	}
 }
 
-// plan waits until the broker's share of the prefetch has room, and returns the
-// next request. It returns nil when ctx ends.
-//
-// The share is two responses: one being decoded and one in flight.
-func (f *Fetcher) plan(ctx context.Context, broker int32) (*fetch.Request, *query) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for ; ctx.Err() == nil; f.canFetch.Wait() {
-		size := max(1, min(f.cfg.MaxBytes, f.cfg.Prefetch/2/max(f.leaders, 1)))
-		queued, ready := 0, 0
-		for _, p := range f.partitions {
-			if p.leader == broker {
-				queued += p.bytes
-				if !p.resting {
-					ready++
-				}
-			}
-		}
-		if ready > 0 && queued <= size {
-			wanted := slices.DeleteFunc(slices.Clone(f.partitions), func(p *partition) bool { return p.leader != broker || p.resting })
-			return f.request(wanted, size)
-		}
-	}
-	return nil, nil
-}
-
-// request divides size among the partitions that have a backlog. A broker fills
-// a response in the order of the request, so the hungriest partition goes first.
-func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *query) {
+// request asks for share bytes of each partition, and size in all. A broker fills
+// a response in the order of the request, so the partitions with no backlog go
+// first, and then the hungriest.
+func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Duration) (*fetch.Request, *query) {
+	rank := map[bool]int{true: 1}
 	slices.SortStableFunc(partitions, func(a, b *partition) int {
+		if a.lagging != b.lagging {
+			return rank[a.lagging] - rank[b.lagging]
+		}
 		return cmp.Or(cmp.Compare(a.bytes, b.bytes), cmp.Compare(a.served, b.served))
 	})
-	behind := 0
-	for _, p := range partitions {
-		if p.end != p.fetchAt {
-			behind++
-		}
+	room := int64(size)
+	q := &query{
+		offsets: make(map[record.Partition]int64, len(partitions)), streams: make(map[record.Partition]uint64, len(partitions)),
+		readCommitted: f.cfg.ReadCommitted, maxBytes: size, batchLimit: f.cfg.BatchLimit,
 	}
-	share, room := max(size/max(behind, 1), min(f.cfg.MinShare, size/8)), int64(size)
-
-	q := &query{offsets: make(map[record.Partition]int64, len(partitions)), readCommitted: f.cfg.ReadCommitted, maxBytes: size, batchLimit: f.cfg.BatchLimit}
 	request := &fetch.Request{
 		ReplicaID: -1, SessionEpoch: -1, IsolationLevel: cluster.Isolation(f.cfg.ReadCommitted),
-		MaxWaitTime: int32(f.cfg.MaxWait.Milliseconds()), MinBytes: int32(min(f.cfg.MinBytes, size)), MaxBytes: int32(size),
+		MaxWaitTime: int32(wait.Milliseconds()), MinBytes: int32(min(f.cfg.MinBytes, size)), MaxBytes: int32(size),
 	}
 	for _, p := range partitions {
 		// A broker cuts a batch off at the limit, and that part is useless. So ask for
 		// whole batches, and for one at least.
 		most := max(share-share%max(p.largest, 1), p.largest)
-		if p.backlog {
+		if p.lagging {
 			if room <= 0 {
 				continue // it would cost the broker a look-up, and get nothing
 			}
@@ -107,7 +79,7 @@ func (f *Fetcher) request(partitions []*partition, size int) (*fetch.Request, *q
 			// A broker counts no more than this towards MinBytes, and a backlog must not wait.
 			request.MinBytes = min(request.MinBytes, int32(most))
 		}
-		q.offsets[p.id] = p.fetchAt
+		q.offsets[p.id], q.streams[p.id] = p.fetchAt, p.stream
 		i := len(request.Topics) - 1
 		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
 			i, request.Topics = i+1, append(request.Topics, fetch.RequestTopic{Topic: p.id.Topic})
@@ -129,14 +101,14 @@ func (f *Fetcher) accept(ctx context.Context, broker int32, q *query, res *respo
 	now := time.Now()
 	for _, p := range f.partitions {
 		// A new leader or a corrupt batch may have moved the position meanwhile.
-		if offset, asked := q.offsets[p.id]; !asked || offset != p.fetchAt || p.leader != broker || ctx.Err() != nil {
+		if offset, asked := q.offsets[p.id]; !asked || offset != p.fetchAt || q.streams[p.id] != p.stream || p.leader != broker || ctx.Err() != nil {
 			continue
 		}
 		err := requestErr
 		if err == nil && res.results[p.id] != nil {
-			err = f.enqueue(p, res.results[p.id], now)
+			err = f.enqueue(p, res.results[p.id], res.hasRecords, now)
 		}
-		if p.fetchFault.Observe(err); err == nil {
+		if p.fetchFault.Observe(now, err); err == nil {
 			p.backoff = cluster.Backoff{}
 			continue
 		}
@@ -151,13 +123,14 @@ func (f *Fetcher) accept(ctx context.Context, broker int32, q *query, res *respo
 	return outOfRange, failure
 }
 
-func (f *Fetcher) enqueue(p *partition, res *result, now time.Time) error {
+func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time) error {
 	for _, chunk := range res.chunks {
 		p.bytes += chunk.Size()
-		f.push(p, queued{chunk: chunk})
-		p.fetchAt, p.served = res.Next, f.responses
+		f.push(p, queued{chunk: chunk, from: p.fetchAt})
+		p.fetchAt, p.served = chunk.Next(), f.responses
 	}
-	p.backlog = res.Largest > 0 && res.readable > p.fetchAt
+	// It may have got nothing only because the response was full.
+	p.lagging = res.err == nil && res.Readable > p.fetchAt && (res.Largest > 0 || crowded)
 	if res.Largest > 0 {
 		p.largest = res.Largest
 	}

@@ -2,6 +2,8 @@ package fetch
 
 import (
 	"context"
+	"fmt"
+	"maps"
 
 	"github.com/segmentio/kafka-go"
 
@@ -11,26 +13,24 @@ import (
 )
 
 // reset moves the partitions whose position is outside their log.
-func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) error {
+func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) (failure error) {
 	ids := make([]record.Partition, len(partitions))
 	for i, p := range partitions {
 		ids[i] = p.id
 	}
-	starts, err := f.client.ListOffsets(ctx, ids, cluster.LogStart, false)
-	if err != nil {
-		return err
-	}
-	ends, err := f.client.ListOffsets(ctx, ids, cluster.LogEnd, false)
-	if err != nil {
-		return err
-	}
+	starts, failures := f.client.ListOffsets(ctx, ids, cluster.LogStart, false)
+	ends, failed := f.client.ListOffsets(ctx, ids, cluster.LogEnd, false)
+	maps.Copy(failures, failed)
 	rewinds := starts
 	if !f.cfg.FromFirst {
-		if rewinds, err = f.client.ListOffsets(ctx, ids, cluster.LogEnd, f.cfg.ReadCommitted); err != nil {
-			return err
-		}
+		rewinds, failed = f.client.ListOffsets(ctx, ids, cluster.LogEnd, f.cfg.ReadCommitted)
+		maps.Copy(failures, failed)
 	}
 	for _, p := range partitions {
+		if err := failures[p.id]; err != nil {
+			failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
+			continue
+		}
 		offset, start, end := q.offsets[p.id], starts[p.id], ends[p.id]
 		var span spans.Span
 		switch rewind := min(rewinds[p.id], end); {
@@ -43,18 +43,18 @@ func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) 
 				kafka.OffsetOutOfRange, "topic", p.id.Topic, "partition", p.id.ID, "offset", offset)
 			continue
 		}
-		if f.move(ctx, p, offset, span) {
+		if f.move(ctx, p, q, span) {
 			f.log.Error("the position is outside the log", "topic", p.id.Topic, "partition", p.id.ID,
 				"offset", offset, "log_start", start, "log_end", end, "resume_at", span.To)
 		}
 	}
-	return nil
+	return failure
 }
 
-func (f *Fetcher) move(ctx context.Context, p *partition, from int64, span spans.Span) bool {
+func (f *Fetcher) move(ctx context.Context, p *partition, q *query, span spans.Span) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if p.fetchAt != from || len(p.queue) > 0 || ctx.Err() != nil {
+	if p.fetchAt != q.offsets[p.id] || p.stream != q.streams[p.id] || len(p.queue) > 0 || ctx.Err() != nil {
 		return false
 	}
 	p.fetchAt = span.To

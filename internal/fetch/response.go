@@ -13,22 +13,23 @@ import (
 // A query is what one request asked for, and so what its response may hold.
 type query struct {
 	offsets       map[record.Partition]int64
+	streams       map[record.Partition]uint64
 	readCommitted bool
 	maxBytes      int
 	batchLimit    int
 }
 
 type response struct {
-	throttle time.Duration
-	results  map[record.Partition]*result
+	throttle   time.Duration
+	hasRecords bool
+	results    map[record.Partition]*result
 }
 
 // A result is one partition's answer. It can have both chunks and an error.
 type result struct {
 	record.Fetched
-	readable int64 // how far a fetch at this isolation level can go
-	chunks   []*record.Chunk
-	err      error
+	chunks []*record.Chunk
+	err    error
 }
 
 // read parses a fetch response of version 4 to 11 as it arrives, so that record
@@ -59,6 +60,7 @@ func (q *query) read(r *wire.Reader, version int16) (*response, error) {
 				return nil, fmt.Errorf("the response has topic %q, partition %d unasked or twice", id.Topic, id.ID)
 			}
 			res.results[id] = q.readPartition(r, version, id)
+			res.hasRecords = res.hasRecords || len(res.results[id].chunks) > 0
 		}
 	}
 	return res, r.Err()
@@ -75,8 +77,8 @@ func (q *query) readPartition(r *wire.Reader, version int16, id record.Partition
 	for n := r.Count(16); n > 0 && r.Err() == nil; n-- {
 		aborted = append(aborted, record.Transaction{Producer: r.Int64(), FirstOffset: r.Int64()})
 	}
-	if res.readable = res.HighWaterMark; q.readCommitted {
-		res.Aborted, res.readable = record.NewAborted(aborted), lastStable
+	if res.Readable = res.HighWaterMark; q.readCommitted {
+		res.Aborted, res.Readable = record.NewAborted(aborted), lastStable
 	}
 	if version >= 11 {
 		r.Int32() // preferred read replica, which is set only for a client that names its rack

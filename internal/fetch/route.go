@@ -16,21 +16,14 @@ const (
 	rerouteGap = 100 * time.Millisecond
 )
 
-// route follows the partitions' leaders and starts a goroutine for each.
+// route follows the partitions' leaders.
 func (f *Fetcher) route(ctx context.Context) {
-	started := map[int32]bool{}
 	for maxAge := refreshPeriod; ; {
 		layout, err := f.client.Layout(ctx, maxAge)
 		if ctx.Err() != nil {
 			return
 		}
-		leaders, err := f.follow(layout, err)
-		for leader := range leaders {
-			if !started[leader] {
-				started[leader] = true
-				f.spawn(func() { f.fetchFrom(ctx, leader) })
-			}
-		}
+		err = f.follow(layout, err)
 		wait := refreshPeriod
 		if maxAge = refreshPeriod / 2; err != nil {
 			f.log.Retrying("cannot find a partition's leader", err)
@@ -47,28 +40,49 @@ func (f *Fetcher) route(ctx context.Context) {
 	}
 }
 
-// follow applies a layout, or the failure to get one. It returns the leaders
-// and, if some partition may lack one, why.
-func (f *Fetcher) follow(layout cluster.Layout, layoutErr error) (leaders map[int32]bool, failure error) {
+// follow applies a layout, or the failure to get one. If some partition may lack
+// a leader, it says why.
+func (f *Fetcher) follow(layout cluster.Layout, err error) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	leaders, failure = map[int32]bool{}, layoutErr
+	if err == nil {
+		f.layout = layout
+		return f.assignLeaders()
+	}
 	for _, p := range f.partitions {
-		err := layoutErr
-		if err == nil {
-			if p.leader, err = layout.Leader(p.id); err != nil {
-				failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
-			}
-		}
 		if p.leader == cluster.NoLeader {
-			p.fetchFault.Observe(err)
-		} else {
-			leaders[p.leader] = true
+			p.fetchFault.Observe(time.Now(), err)
+		}
+	}
+	return err
+}
+
+// assignLeaders starts a goroutine for each leader that has none. The caller holds f.mu.
+func (f *Fetcher) assignLeaders() (failure error) {
+	leaders := map[int32]bool{}
+	for _, p := range f.partitions {
+		leader, err := f.layout.Leader(p.id)
+		if p.leader = leader; err != nil {
+			p.fetchFault.Observe(time.Now(), err)
+			failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
+			continue
+		}
+		if leaders[leader] = true; !f.started[leader] {
+			f.started[leader] = true
+			f.spawn(func() { f.fetchFrom(f.ctx, leader) })
 		}
 	}
 	f.leaders = len(leaders)
 	f.canFetch.Broadcast()
-	return leaders, failure
+	return failure
+}
+
+// askForLeaders has route look again soon.
+func (f *Fetcher) askForLeaders() {
+	select {
+	case f.reroute <- struct{}{}:
+	default:
+	}
 }
 
 // watchEnds keeps the log ends current while a full buffer stops the fetches

@@ -11,6 +11,7 @@ import (
 	"github.com/segmentio/kafka-go/protocol/syncgroup"
 
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
 )
 
 var balancers = []kafka.GroupBalancer{kafka.RangeGroupBalancer{}, kafka.RoundRobinGroupBalancer{}}
@@ -55,9 +56,12 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 			}
 		}
 	}
-	committed, err := m.fetchOffsets(ctx, own)
+	committed, unknown, err := m.fetchOffsets(ctx, own)
 	if err != nil {
 		return nil, err
+	}
+	for p := range unknown { // it may have one, and that errs towards reading more
+		committed[p] = source.Position{}
 	}
 	notes := m.history.notes(noted, layout, committed)
 

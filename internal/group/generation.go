@@ -28,6 +28,7 @@ type generation struct {
 	memberID   string
 	assignment source.Assignment
 	fetcher    *fetch.Fetcher
+	late       chan []source.Start
 
 	live    context.Context // ends, with the cause, when the generation is lost or closed
 	lose    context.CancelCauseFunc
@@ -38,7 +39,7 @@ type generation struct {
 
 // begin starts the heartbeat, settles the start positions and starts to fetch.
 func (m *Member) begin(ctx context.Context, number int32, partitions []record.Partition, notes map[string]note) (*generation, error) {
-	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: number}}
+	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: number}, late: make(chan []source.Start)}
 	g.live, g.lose = context.WithCancelCause(context.Background())
 	g.revoked, g.revoke = context.WithCancelCause(context.Background())
 	g.running.Add(2)
@@ -49,20 +50,22 @@ func (m *Member) begin(ctx context.Context, number int32, partitions []record.Pa
 		g.Close()
 		return nil, err
 	}
-	g.fetcher = fetch.Start(g.live, m.cfg.Fetch, m.client, m.log, g.assignment.Positions)
+	g.fetcher = fetch.Start(g.live, m.cfg.Fetch, m.client, m.log, len(partitions))
 	m.setFetcher(g.fetcher)
 	return g, nil
 }
 
-func (g *generation) Assignment() source.Assignment { return g.assignment }
-func (g *generation) Blocks() <-chan *record.Block  { return g.fetcher.Blocks() }
-func (g *generation) Revoked() <-chan struct{}      { return g.revoked.Done() }
-func (g *generation) Lost() <-chan struct{}         { return g.live.Done() }
-func (g *generation) StopFetching()                 { g.fetcher.Stop() }
+func (g *generation) Assignment() source.Assignment  { return g.assignment }
+func (g *generation) Blocks() <-chan *record.Block   { return g.fetcher.Blocks() }
+func (g *generation) Revoked() <-chan struct{}       { return g.revoked.Done() }
+func (g *generation) Lost() <-chan struct{}          { return g.live.Done() }
+func (g *generation) Late() <-chan []source.Start    { return g.late }
+func (g *generation) Demand(demands []source.Demand) { g.fetcher.Demand(demands) }
 
 func (g *generation) Close() {
 	g.lose(errClosed)
 	g.running.Wait()
+	g.m.setUnstarted(nil)
 	if g.fetcher != nil {
 		g.fetcher.Wait()
 		g.m.setFetcher(nil)

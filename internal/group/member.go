@@ -45,7 +45,7 @@ type Config struct {
 	Topics           []string // sorted
 	SessionTimeout   time.Duration
 	RebalanceTimeout time.Duration
-	ReadMetadata     bool // fill in Assignment.LogEnds
+	ReadMetadata     bool // fill in Start.LogEnd
 	Fetch            fetch.Config
 }
 
@@ -91,7 +91,13 @@ func (m *Member) Status() source.Status {
 func (m *Member) observe(fault *source.Fault, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	fault.Observe(err)
+	fault.Observe(time.Now(), err)
+}
+
+func (m *Member) setUnstarted(faults map[record.Partition]source.Fault) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.status.Unstarted = faults
 }
 
 func (m *Member) setFetcher(f *fetch.Fetcher) {

@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,9 +16,31 @@ import (
 )
 
 // Commit implements source.Generation.
-func (g *generation) Commit(ctx context.Context, positions []source.Position) error {
+func (g *generation) Commit(ctx context.Context, positions []source.Position) []source.CommitResult {
+	codes, err := g.commit(ctx, positions)
+	results := make([]source.CommitResult, len(positions))
+	for i, pos := range positions {
+		switch code, answered := codes[pos.Partition]; {
+		case answered:
+			results[i] = source.CommitResult{Err: cluster.Err(code), Refused: ofOnePartition(code)}
+		default:
+			results[i].Err = cmp.Or(err, errUnanswered)
+		}
+	}
+	return results
+}
+
+var errUnanswered = errors.New("the coordinator did not answer for the partition")
+
+// ofOnePartition reports whether an error code says nothing about the group.
+func ofOnePartition(code int16) bool {
+	return kafka.Error(code) == kafka.TopicAuthorizationFailed || kafka.Error(code) == kafka.UnknownTopicOrPartition
+}
+
+// commit returns the error code of each partition that was answered.
+func (g *generation) commit(ctx context.Context, positions []source.Position) (map[record.Partition]int16, error) {
 	if g.live.Err() != nil {
-		return context.Cause(g.live)
+		return nil, context.Cause(g.live)
 	}
 	bare := g.m.noMetadata.Load()
 	request := &offsetcommit.Request{
@@ -36,33 +59,33 @@ func (g *generation) Commit(ctx context.Context, positions []source.Position) er
 			PartitionIndex: pos.Partition.ID, CommittedOffset: pos.Offset, CommittedLeaderEpoch: -1, CommittedMetadata: pos.Metadata,
 		})
 	}
-	_, err := ask(ctx, g.m, cluster.Call{Request: request}, commitCode)
+	codes := map[record.Partition]int16{}
+	_, err := ask(ctx, g.m, cluster.Call{Request: request}, func(r offsetcommit.Response) (ofGroup int16) {
+		for _, t := range r.Topics {
+			for _, p := range t.Partitions {
+				if codes[record.Partition{Topic: t.Name, ID: p.PartitionIndex}] = p.ErrorCode; !ofOnePartition(p.ErrorCode) {
+					ofGroup = cmp.Or(ofGroup, p.ErrorCode)
+				}
+			}
+		}
+		return ofGroup
+	})
 	if errors.Is(err, kafka.OffsetMetadataTooLarge) && !bare {
 		g.m.noMetadata.Store(true)
 		g.m.log.Warn("the broker refuses the commit metadata; committing without it, so SkipFinished has no effect until offset.metadata.max.bytes is 4096 and the consumer restarts")
-		return g.Commit(ctx, positions)
+		return g.commit(ctx, positions)
 	}
 	g.react(err)
-	return err
+	return codes, err
 }
 
-func commitCode(r offsetcommit.Response) int16 {
-	for _, t := range r.Topics {
-		for _, p := range t.Partitions {
-			if p.ErrorCode != 0 {
-				return p.ErrorCode
-			}
-		}
-	}
-	return 0
-}
-
-// fetchOffsets returns the positions of those partitions that have a commit. A
-// partition that is not answered is an error: it is not "no commit".
-func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition) (map[record.Partition]source.Position, error) {
-	committed := map[record.Partition]source.Position{}
+// fetchOffsets returns the positions of those partitions that have a commit, and
+// why it does not know of others. A partition that is not answered is a failure:
+// it is not "no commit".
+func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition) (map[record.Partition]source.Position, cluster.Failures, error) {
+	committed, failures := map[record.Partition]source.Position{}, cluster.Failures{}
 	if len(partitions) == 0 {
-		return committed, nil // an empty request would mean every topic
+		return committed, failures, nil // an empty request would mean every topic
 	}
 	request := &offsetfetch.Request{GroupID: m.cfg.Group}
 	for topic, ids := range cluster.ByTopic(partitions) {
@@ -70,22 +93,18 @@ func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition
 	}
 	response, err := ask(ctx, m, cluster.Call{Request: request}, func(r offsetfetch.Response) int16 { return r.ErrorCode })
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	answered := 0
+	failures.Add(errUnanswered, partitions...)
 	for _, t := range response.Topics {
 		for _, p := range t.Partitions {
+			id := record.Partition{Topic: t.Name, ID: p.PartitionIndex}
 			if err := cluster.Err(p.ErrorCode); err != nil {
-				return nil, fmt.Errorf("reading the commit of topic %q, partition %d: %w", t.Name, p.PartitionIndex, err)
-			}
-			if answered++; p.CommittedOffset >= 0 {
-				id := record.Partition{Topic: t.Name, ID: p.PartitionIndex}
+				failures[id] = fmt.Errorf("reading its commit: %w", err)
+			} else if delete(failures, id); p.CommittedOffset >= 0 {
 				committed[id] = source.Position{Partition: id, Offset: p.CommittedOffset, Metadata: p.Metadata}
 			}
 		}
 	}
-	if answered != len(partitions) {
-		return nil, fmt.Errorf("the coordinator gave the commits of %d partitions out of %d", answered, len(partitions))
-	}
-	return committed, nil
+	return committed, failures, nil
 }

@@ -1,97 +1,159 @@
 package group
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// start fills in the assignment's positions, and commits the ones that are new.
+// startPatience is how long a generation's other partitions wait for one whose
+// start position cannot be settled.
+const startPatience = time.Second
+
+// A starter finds where partitions begin, and commits the positions that are new.
 // Without that commit, a restart under Offset "last" would skip what arrived
 // meanwhile.
+type starter struct {
+	*generation
+	notes  map[string]note
+	left   []record.Partition
+	chosen map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
+	faults map[record.Partition]source.Fault
+}
+
+// start fills in the assignment's starts, and goes on in the background with any
+// that take longer.
 //
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.
 func (g *generation) start(ctx context.Context, partitions []record.Partition, notes map[string]note) error {
-	var (
-		m        = g.m
-		known    map[record.Partition]source.Position
-		unsent   []source.Position // a retry must not move a "last" that has been chosen
-		backoff  cluster.Backoff
-		patience = m.cfg.RebalanceTimeout
-	)
-	attempt := func() (err error) {
-		if known == nil {
-			if known, err = m.fetchOffsets(g.live, partitions); err != nil {
-				return err
-			}
-		}
-		fresh := slices.DeleteFunc(slices.Clone(partitions), func(p record.Partition) bool { _, ok := known[p]; return ok })
-		chosen, chooseErr := m.choose(g.live, fresh, notes)
-		for _, p := range fresh {
-			if offset, ok := chosen[p]; ok {
-				known[p] = source.Position{Partition: p, Offset: offset}
-				unsent = append(unsent, known[p])
-			}
-		}
-		if len(unsent) > 0 {
-			if err = g.Commit(g.live, unsent); err != nil {
-				g.assignment.Unsure = true
-				return err
-			}
-			unsent = nil
-		}
-		return chooseErr
-	}
-	for err := attempt(); err != nil; err = attempt() {
-		if g.live.Err() != nil {
+	s := &starter{generation: g, notes: notes, left: partitions, chosen: map[record.Partition]source.Start{}}
+	var backoff cluster.Backoff
+	for began := time.Now(); ; {
+		starts, err := s.attempt()
+		if g.assignment.Starts = append(g.assignment.Starts, starts...); g.live.Err() != nil {
 			return context.Cause(g.live)
 		}
-		m.observe(&m.status.Join, err)
-		m.log.Retrying("cannot settle the start positions", err)
-		pause := backoff.Next()
-		if patience -= pause; patience < 0 || !cluster.Sleep(ctx, pause) {
-			return err
+		if len(s.left) == 0 || err == nil && time.Since(began) >= startPatience {
+			break
+		}
+		if err != nil {
+			g.m.observe(&g.m.status.Join, err)
+		}
+		if time.Since(began) >= g.m.cfg.RebalanceTimeout || !cluster.Sleep(ctx, backoff.Next()) {
+			return s.faults[s.left[0]].Err
 		}
 	}
-	for _, p := range partitions {
-		g.assignment.Positions = append(g.assignment.Positions, known[p])
-	}
-	g.assignment.LogEnds = m.logEnds(g.live, g.assignment.Positions)
+	slices.SortFunc(g.assignment.Starts, func(a, b source.Start) int { return a.Partition.Compare(b.Partition) })
+	g.m.setUnstarted(s.faults)
+	g.running.Add(1)
+	go func() {
+		defer g.running.Done()
+		for len(s.left) > 0 && cluster.Sleep(g.live, backoff.Next()) {
+			if starts, _ := s.attempt(); len(starts) > 0 {
+				select {
+				case g.late <- starts:
+				case <-g.live.Done():
+				}
+			}
+			g.m.setUnstarted(s.faults)
+		}
+	}()
 	return nil
 }
 
-// choose returns where partitions without a commit begin. If it leaves any out,
-// the error says why.
-func (m *Member) choose(ctx context.Context, partitions []record.Partition, notes map[string]note) (map[record.Partition]int64, error) {
-	var first, last []record.Partition
-	for _, p := range partitions {
-		if m.cfg.Fetch.FromFirst || p.ID >= notes[p.Topic].firstNew {
+// attempt returns the starts that it has settled. The error is one that concerns
+// the group, and not some of its partitions.
+func (s *starter) attempt() (starts []source.Start, groupErr error) {
+	unknown := slices.DeleteFunc(slices.Clone(s.left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
+	committed, failures, groupErr := s.m.fetchOffsets(s.live, unknown)
+	if groupErr != nil {
+		failures = cluster.Failures{}
+		failures.Add(groupErr, unknown...)
+	}
+	var marked, first, last []record.Partition
+	for _, p := range unknown {
+		switch pos, ok := committed[p]; {
+		case failures[p] != nil:
+		case ok && pos.Metadata != "" && s.m.cfg.ReadMetadata:
+			marked = append(marked, p)
+		case ok:
+		case s.m.cfg.Fetch.FromFirst || p.ID >= s.notes[p.Topic].firstNew:
 			first = append(first, p)
-		} else {
+		default:
 			last = append(last, p)
 		}
 	}
-	offsets, startsErr := m.client.ListOffsets(ctx, first, cluster.LogStart, false)
-	ends, endsErr := m.client.ListOffsets(ctx, last, cluster.LogEnd, m.cfg.Fetch.ReadCommitted)
-	maps.Copy(offsets, ends)
-	return offsets, cmp.Or(startsErr, endsErr)
-}
-
-// logEnds returns the ends of the logs against which commit metadata is to be
-// checked. One that cannot be found is left out, which voids the metadata.
-func (m *Member) logEnds(ctx context.Context, positions []source.Position) map[record.Partition]int64 {
-	var marked []record.Partition
-	for _, pos := range positions {
-		if pos.Metadata != "" && m.cfg.ReadMetadata {
-			marked = append(marked, pos.Partition)
+	s.choose(first, cluster.LogStart, false, failures)
+	s.choose(last, cluster.LogEnd, s.m.cfg.Fetch.ReadCommitted, failures)
+	starts, commitErr := s.pin(failures)
+	ends, _ := s.m.client.ListOffsets(s.live, marked, cluster.LogEnd, false) // one that is missing voids the metadata
+	for _, p := range unknown {
+		if pos, ok := committed[p]; ok {
+			end, known := ends[p]
+			if !known {
+				end = -1
+			}
+			starts = append(starts, source.Start{Position: pos, LogEnd: end})
 		}
 	}
-	ends, _ := m.client.ListOffsets(ctx, marked, cluster.LogEnd, false)
-	return ends
+	s.note(failures)
+	if groupErr == nil {
+		groupErr = commitErr
+	}
+	return starts, groupErr
+}
+
+func (s *starter) choose(partitions []record.Partition, which int64, stable bool, failures cluster.Failures) {
+	offsets, failed := s.m.client.ListOffsets(s.live, partitions, which, stable)
+	maps.Copy(failures, failed)
+	for _, p := range partitions {
+		if offset, ok := offsets[p]; ok {
+			s.chosen[p] = source.Start{Position: source.Position{Partition: p, Offset: offset}}
+		}
+	}
+}
+
+// pin commits the chosen positions, and returns those that were stored.
+func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupErr error) {
+	var positions []source.Position
+	for _, p := range slices.SortedFunc(maps.Keys(s.chosen), record.Partition.Compare) {
+		positions = append(positions, s.chosen[p].Position)
+	}
+	if len(positions) == 0 {
+		return nil, nil
+	}
+	for i, result := range s.Commit(s.live, positions) {
+		start := s.chosen[positions[i].Partition]
+		if result.Err == nil {
+			starts = append(starts, start)
+			delete(s.chosen, start.Partition)
+			continue
+		}
+		if failures[start.Partition] = result.Err; !result.Refused {
+			start.Unsure, groupErr = true, result.Err
+		}
+		s.chosen[start.Partition] = start
+	}
+	return starts, groupErr
+}
+
+// note keeps the partitions that have failed, and logs why.
+func (s *starter) note(failures cluster.Failures) {
+	s.left = slices.DeleteFunc(slices.Clone(s.left), func(p record.Partition) bool { return failures[p] == nil })
+	faults := map[record.Partition]source.Fault{} // a new one: Status shares it
+	for _, p := range s.left {
+		fault := s.faults[p]
+		fault.Observe(time.Now(), failures[p])
+		faults[p] = fault
+	}
+	if s.faults = faults; len(s.left) > 0 && s.live.Err() == nil {
+		p := s.left[0]
+		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(s.left))
+	}
 }

@@ -47,6 +47,8 @@ type Block struct {
 	Reset         bool
 	LeaderEpoch   int32 // of the leader that wrote all of the records
 	HighWaterMark int64
+	Readable      int64  // how far a fetch could have gone, at its isolation level
+	Stream        uint64 // see source.Demand
 
 	data    []byte
 	entries []entry

@@ -14,11 +14,15 @@ const chunkSize = 256 << 10
 type Chunk struct {
 	data    []byte
 	size    int
+	next    int64
 	fetched *Fetched
 }
 
 // Size returns the memory that the chunk held when it was read.
 func (c *Chunk) Size() int { return c.size }
+
+// Next returns the offset at which the following chunk begins.
+func (c *Chunk) Next() int64 { return c.next }
 
 // Done reports whether Decode has consumed the chunk.
 func (c *Chunk) Done() bool { return len(c.data) == 0 }
@@ -27,6 +31,7 @@ func (c *Chunk) Done() bool { return len(c.data) == 0 }
 type Fetched struct {
 	Partition     Partition
 	HighWaterMark int64
+	Readable      int64
 	Aborted       Aborted
 
 	// Next starts as the fetch offset, and Read moves it past the chunks.
@@ -71,7 +76,7 @@ func (f *Fetched) Read(r *wire.Reader, size, limit int) (chunks []*Chunk, err er
 			break
 		}
 		whole := f.scan(buf, limit)
-		chunks = append(chunks, &Chunk{data: buf[:whole], size: len(buf), fetched: f})
+		chunks = append(chunks, &Chunk{data: buf[:whole], size: len(buf), next: f.Next, fetched: f})
 		carry = buf[whole:]
 	}
 	return chunks, nil

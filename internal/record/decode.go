@@ -32,6 +32,7 @@ func NewDecoder(limit int) *Decoder { return &Decoder{limit: limit} }
 func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 	block := &Block{
 		Partition:   c.fetched.Partition,
+		Readable:    c.fetched.Readable,
 		Span:        spans.Span{From: from, To: from},
 		LeaderEpoch: nextBatch(c.data).leaderEpoch(),
 	}

@@ -10,29 +10,29 @@ import (
 
 // A Member is one member of a consumer group.
 type Member interface {
-	// Join returns the next generation, with every start position committed. It
-	// retries until ctx ends or the member can never join again. The previous
-	// generation must be closed.
+	// Join returns the next generation. It retries until ctx ends or the member can
+	// never join again. The previous generation must be closed.
 	Join(ctx context.Context) (Generation, error)
 	// Status may be called at any time, from any goroutine.
 	Status() Status
 }
 
 // A Generation is the member's share of the group between two rebalances. It
-// heartbeats until it is closed, and fetches until then or StopFetching.
+// heartbeats until it is closed.
 type Generation interface {
 	Assignment() Assignment
-	// Blocks gives each partition's blocks in order.
+	// Late gives the starts that were not ready for the Assignment.
+	Late() <-chan []Start
+	// Demand says what to fetch. It does not block, or keep the slice.
+	Demand([]Demand)
+	// Blocks gives each stream's blocks in order.
 	Blocks() <-chan *record.Block
 	// Revoked is closed when a rebalance waits for this member. Commits still work.
 	Revoked() <-chan struct{}
 	// Lost is closed when the partitions may have another owner.
 	Lost() <-chan struct{}
-	// Commit makes one attempt to store positions. After an error, the request
-	// may have been applied, or may yet be.
-	Commit(ctx context.Context, positions []Position) error
-	// StopFetching also drops the prefetch.
-	StopFetching()
+	// Commit makes one attempt to store positions, and has a result for each.
+	Commit(ctx context.Context, positions []Position) []CommitResult
 	// Close waits for the generation's goroutines.
 	Close()
 }
@@ -40,11 +40,7 @@ type Generation interface {
 // An Assignment is where a generation begins.
 type Assignment struct {
 	Generation int32
-	Positions  []Position // as committed, by topic and partition
-	// LogEnds has the high-water marks of partitions whose position has metadata.
-	LogEnds map[record.Partition]int64
-	// Unsure says that a commit of start positions failed and may land late.
-	Unsure bool
+	Starts     []Start // by topic and partition
 }
 
 // A Position is a committed offset and the metadata stored with it.
@@ -54,11 +50,37 @@ type Position struct {
 	Metadata  string
 }
 
+// A Start is the committed position from which a partition is read.
+type Start struct {
+	Position
+	LogEnd int64 // against which to check the metadata; -1 if it is not known
+	Unsure bool  // an earlier commit of the position failed, and may land late
+}
+
+// A CommitResult is the answer for one position. After an error, the position may
+// have been stored, or may yet be.
+type CommitResult struct {
+	Err     error
+	Refused bool // for this partition's own sake, so that waiting is unlikely to help
+}
+
+// A Demand is what the worker needs of one partition, until the next.
+type Demand struct {
+	Partition record.Partition
+	// Stream is 0 to stop fetching. A new number starts afresh at From, and the
+	// blocks carry it.
+	Stream uint64
+	From   int64
+	Wanted bool // there is room for a block
+	Held   bool // it may stay so for long: drop its prefetch if others need the room
+}
+
 // Status is the broker side's part of a worker's statistics and health.
 type Status struct {
 	Join, Topics Fault
 	Prefetched   int // bytes
 	Partitions   map[record.Partition]PartitionStatus
+	Unstarted    map[record.Partition]Fault // assigned, with no start yet
 }
 
 // PartitionStatus describes the fetching of one partition.
@@ -74,12 +96,12 @@ type Fault struct {
 }
 
 // Observe records the result of an attempt.
-func (f *Fault) Observe(err error) {
+func (f *Fault) Observe(now time.Time, err error) {
 	switch {
 	case err == nil:
 		*f = Fault{}
 	case f.Err == nil:
-		*f = Fault{err, time.Now()}
+		*f = Fault{err, now}
 	default:
 		f.Err = err
 	}

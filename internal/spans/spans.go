@@ -26,6 +26,27 @@ func (s *Set) Add(span Span) {
 	*s = slices.Replace(set, i, j, span)
 }
 
+// Remove takes the offsets of span out of the set.
+func (s *Set) Remove(span Span) {
+	set := *s
+	i := set.after(span.From)
+	j := i
+	for j < len(set) && set[j].From < span.To {
+		j++
+	}
+	if i == j || span.From >= span.To {
+		return
+	}
+	rest := make([]Span, 0, 2)
+	if set[i].From < span.From {
+		rest = append(rest, Span{set[i].From, span.From})
+	}
+	if set[j-1].To > span.To {
+		rest = append(rest, Span{span.To, set[j-1].To})
+	}
+	*s = slices.Replace(set, i, j, rest...)
+}
+
 // after returns the index of the first span that holds offset or a higher one.
 func (s Set) after(offset int64) int {
 	return sort.Search(len(s), func(i int) bool { return s[i].To > offset })

@@ -1,4 +1,4 @@
-package worker
+package core
 
 import (
 	"errors"
@@ -37,14 +37,9 @@ type epochStart struct {
 	epoch  int32
 }
 
-func newFinished(ordering Ordering) *finished {
-	return &finished{order: map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[ordering]}
-}
-
 // inherit takes over the spans stored with pos, or says why it does not.
-func (f *finished) inherit(pos source.Position, logEnds map[record.Partition]int64) error {
+func (f *finished) inherit(pos source.Start) error {
 	payload, err := resume.Decode(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
-	logEnd, known := logEnds[pos.Partition]
 	switch {
 	case err != nil:
 		return err
@@ -52,9 +47,9 @@ func (f *finished) inherit(pos source.Position, logEnds map[record.Partition]int
 		return fmt.Errorf("it was written for offset %d", payload.Base)
 	case payload.Order < f.order:
 		return errors.New("it was written under a weaker Ordering")
-	case !known:
+	case pos.LogEnd < 0:
 		return errors.New("the end of the log could not be checked")
-	case payload.Settled[len(payload.Settled)-1].To > logEnd:
+	case payload.Settled[len(payload.Settled)-1].To > pos.LogEnd:
 		return errTruncated
 	}
 	f.inherited, f.inheritedEpoch = payload.Settled, payload.LeaderEpoch
@@ -84,8 +79,16 @@ func (f *finished) see(b *record.Block) (err error) {
 	return err
 }
 
+// rewind prepares for blocks that come again from offset on.
+func (f *finished) rewind(offset int64) {
+	if f != nil {
+		f.settled.Clip(spans.Span{To: offset})
+		f.epochs = f.epochs[:f.epochAt(offset-1)+1]
+	}
+}
+
 // split returns the start of r whose records are all inherited, or all not.
-func (f *finished) split(r run) (start run, inherited bool) {
+func (f *finished) split(r Run) (start Run, inherited bool) {
 	if f == nil || len(f.inherited) == 0 || r.from == r.to {
 		return r, false
 	}
@@ -94,7 +97,7 @@ func (f *finished) split(r run) (start run, inherited bool) {
 	for to < r.to && f.inherited.Contains(r.block.Offset(to)) == inherited {
 		to++
 	}
-	return run{r.block, r.from, to}, inherited
+	return Run{r.block, r.from, to}, inherited
 }
 
 // encode returns the metadata for a commit of base, which never falls.

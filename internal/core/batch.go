@@ -1,0 +1,338 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/accumulator"
+	"github.com/kqbatch/kqbatch/ordered"
+)
+
+// A state is what a batch is waiting for.
+type state int
+
+const (
+	resting  state = iota // its time, and a processor
+	asking                // the length of its pause
+	calling               // the processor's answer
+	givingUp              // the dead-letter function and the error handler
+	ending                // the hooks
+	over
+)
+
+// A Batch is messages that were dispatched together. Its exported fields never
+// change, so any goroutine may read them.
+type Batch struct {
+	Started time.Time
+	Extents []Extent // one for each part
+	Size    int
+
+	number uint64
+	ticket *ordered.Ticket[*lease] // nil once it is set aside
+	parts  []part
+	cursor int // the part that was last looked up
+
+	// Each unsettled message is in one of these. A batch that goes well has only runs.
+	runs    []Run    // in the first call, or to be settled when the batch has ended
+	pieces  [][]item // still to run, in order
+	giveUp  []item   // before anything else runs
+	perLane map[laneID]int
+
+	state     state
+	since     time.Time // the start of the step that has a processor
+	restUntil time.Time
+	cancelled bool // the result of the step does not count
+	overdue   bool // the step is taking far longer than usual
+	stalled   bool // and has been announced so
+
+	attempts int // calls
+	retry    int // if positive, the attempt that failed: pause before the next call
+	refusals int // of its dead letters; if positive, pause before the next try
+	panics   int
+	bad      int    // messages that bisection has isolated
+	spentAt  uint64 // see dispatcher.spenders
+	givenUp  int
+	waived   bool // it panicked in default mode, and earns no commit of its own
+	cutShort bool
+	err      error // the last failure
+}
+
+// A part is what a batch has of one lease.
+type part struct {
+	lease *lease
+	taken accumulator.Batch[Run]
+	left  int // messages that are neither settled nor dropped
+}
+
+type laneID struct {
+	lease *lease
+	lane  uint64
+}
+
+// A Call is one attempt at messages of a batch.
+type Call struct {
+	Batch *Batch
+	Runs  []Run
+	Fresh bool // no call of the batch has been made
+}
+
+// A GiveUp is messages for the dead-letter function and the error handler.
+type GiveUp struct {
+	Batch    *Batch
+	Messages []Failure
+}
+
+// A Failure is a message that is being given up on.
+type Failure struct {
+	Run      Run
+	Err      error
+	Attempts int
+}
+
+// A Backoff asks how long a batch should rest.
+type Backoff struct {
+	Batch       *Batch
+	Attempt     int
+	Err         error
+	DeadLetters bool // it was storing them that failed
+}
+
+// An End says that a batch is over.
+type End struct {
+	Batch            *Batch
+	Failed, Attempts int
+	CutShort         bool // some of it is not settled, and will be delivered again
+	Err              error
+}
+
+func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
+	runs := joined(taken.Items)
+	n := Count(runs)
+	if b.runs == nil {
+		b.runs = slices.Clip(runs)
+	} else {
+		b.runs = append(b.runs, runs...)
+	}
+	b.parts, b.Size = append(b.parts, part{l, taken, n}), b.Size+n
+	b.Extents = append(b.Extents, Extent{l.id, runs[0].first(), runs[len(runs)-1].last()})
+	l.lanes.batches++
+}
+
+// part finds the part of l. Messages come part by part, so it is seldom far.
+func (b *Batch) part(l *lease) *part {
+	for b.parts[b.cursor].lease != l {
+		b.cursor = (b.cursor + 1) % len(b.parts)
+	}
+	return &b.parts[b.cursor]
+}
+
+// first returns the lease in whose name a resting batch waits for a processor.
+func (b *Batch) first() *lease { return b.parts[slices.IndexFunc(b.parts, part.live)].lease }
+
+func (p part) live() bool { return p.left > 0 }
+
+func (b *Batch) hasProcessor() bool { return b.state >= calling && b.state <= ending }
+
+func (b *Batch) unsettled(yield func(Run) bool) {
+	for _, r := range b.runs {
+		if !yield(r) {
+			return
+		}
+	}
+	for _, items := range append(slices.Clip(b.pieces), b.giveUp) {
+		for _, it := range items {
+			if !yield(it.Run) {
+				return
+			}
+		}
+	}
+}
+
+// pause returns the attempt after which b must rest before its next step, or 0.
+func (b *Batch) pause() int {
+	if len(b.giveUp) > 0 {
+		return b.refusals
+	}
+	return b.retry
+}
+
+// change applies f to b, and keeps the counts of its leases and of the processors true.
+func (c *Core) change(b *Batch, f func()) {
+	c.tally(b, -1)
+	f()
+	c.tally(b, +1)
+}
+
+func (c *Core) tally(b *Batch, by int) {
+	running := by * count(b.hasProcessor())
+	c.busy, c.stale = c.busy+running, c.stale+running*count(b.cancelled)
+	for _, p := range b.parts {
+		if l := p.lease; p.live() {
+			l.active, l.running, l.troubles = l.active+by, l.running+running, l.troubles+by*count(b.err != nil || b.overdue)
+			c.stir(l)
+		}
+	}
+}
+
+func (c *Core) take(now time.Time, b *Batch, s state) {
+	b.state, b.since, b.cancelled = s, now, false
+	c.steps++
+	for _, p := range b.parts {
+		p.lease.served = c.steps
+	}
+}
+
+// begin starts the first call of a new batch.
+func (c *Core) begin(now time.Time, b *Batch) {
+	c.take(now, b, calling)
+	c.tally(b, +1)
+	b.attempts++
+	c.ready.Calls = append(c.ready.Calls, Call{b, b.runs, true})
+}
+
+// resume starts the next step of a resting batch.
+func (c *Core) resume(now time.Time, b *Batch) {
+	c.unrest(b)
+	if len(b.giveUp) > 0 {
+		c.change(b, func() { c.take(now, b, givingUp) })
+		failures := make([]Failure, len(b.giveUp))
+		for i, it := range b.giveUp {
+			failures[i] = Failure{it.Run, it.Err, it.attempts}
+		}
+		c.ready.GiveUps = append(c.ready.GiveUps, GiveUp{b, failures})
+		return
+	}
+	c.change(b, func() { c.take(now, b, calling) })
+	c.ready.Calls = append(c.ready.Calls, Call{b, runsOf(b.pieces[0]), b.attempts == 0})
+	c.totals.Retries += int64(count(b.retry > 0))
+	b.attempts, b.retry = b.attempts+1, 0
+}
+
+func (c *Core) unrest(b *Batch) {
+	c.resting = slices.DeleteFunc(c.resting, func(other *Batch) bool { return other == b })
+}
+
+// Returned takes the result of a Call.
+func (c *Core) Returned(now time.Time, b *Batch, res Result) {
+	c.change(b, func() {
+		switch {
+		case res.NotCalled || b.cancelled:
+			b.attempts -= count(res.NotCalled)
+			c.itemize(b)
+		case res.Err == nil && b.pieces == nil:
+			c.succeeded(now, b, b.runs)
+		default:
+			c.judge(now, b, res)
+		}
+		c.proceed(now, b)
+	})
+}
+
+// GaveUp takes the result of a GiveUp: the indexes of the messages that are now
+// settled and, unless that is all of them, why.
+func (c *Core) GaveUp(now time.Time, b *Batch, settled []int, err error) {
+	c.change(b, func() {
+		if !b.cancelled {
+			for _, i := range settled {
+				b.runs, b.giveUp[i] = append(b.runs, b.giveUp[i].Run), item{}
+			}
+			b.giveUp = slices.DeleteFunc(b.giveUp, func(it item) bool { return it.block == nil })
+			b.givenUp, c.totals.Failed = b.givenUp+len(settled), c.totals.Failed+int64(len(settled))
+			if b.refusals++; len(b.giveUp) == 0 {
+				b.refusals = 0
+			} else {
+				b.err = err
+			}
+		}
+		c.proceed(now, b)
+	})
+}
+
+// Rest takes the answer to a Backoff.
+func (c *Core) Rest(now time.Time, b *Batch, pause time.Duration) {
+	if b.state == asking {
+		c.rest(b, now.Add(pause))
+	}
+}
+
+func (c *Core) rest(b *Batch, until time.Time) {
+	b.state, b.restUntil, c.resting = resting, until, append(c.resting, b)
+}
+
+// proceed moves b on from a step that is over. b.runs has what the step settled.
+func (c *Core) proceed(now time.Time, b *Batch) {
+	b.overdue = false
+	if c.prune(b); len(b.pieces)+len(b.giveUp) == 0 {
+		c.conclude(b)
+		return
+	}
+	c.settle(b, b.runs)
+	if b.runs = nil; b.pause() == 0 {
+		c.rest(b, now)
+		return
+	}
+	b.state = asking
+	c.ready.Backoffs = append(c.ready.Backoffs, Backoff{b, b.pause(), b.err, len(b.giveUp) > 0})
+}
+
+// conclude ends a batch that has no step left.
+func (c *Core) conclude(b *Batch) {
+	c.ready.Ends = append(c.ready.Ends, End{b, b.givenUp, b.attempts, b.cutShort, b.err})
+	if b.state = ending; !c.cfg.AwaitEnd {
+		c.retire(b)
+	}
+}
+
+// Ended says that the hooks have seen an End.
+func (c *Core) Ended(b *Batch) { c.change(b, func() { c.retire(b) }) }
+
+func (c *Core) retire(b *Batch) {
+	c.settle(b, b.runs)
+	b.runs, b.state = nil, over
+	c.setAside(b)
+	for _, p := range b.parts {
+		if b.perLane == nil {
+			p.lease.lanes.Release(p.taken)
+		}
+		p.lease.lanes.batches--
+		c.forgetLanes(p.lease)
+	}
+	i := slices.Index(c.batches, b)
+	c.batches = slices.Delete(c.batches, i, i+1)
+	c.spenders -= count(c.spends(b))
+	c.totals.Batches += int64(count(!b.cutShort))
+	if b.stalled {
+		c.notify(StallEnded{b.Extents})
+	}
+}
+
+// itemize turns a batch that is still whole into one piece of single messages.
+func (c *Core) itemize(b *Batch) {
+	if b.perLane != nil {
+		return
+	}
+	items := make([]item, 0, b.Size)
+	b.perLane = map[laneID]int{}
+	for _, r := range b.runs {
+		for m := range r.singles {
+			items = append(items, item{Run: m})
+			b.perLane[c.laneOf(m)]++
+		}
+	}
+	b.runs, b.pieces = nil, [][]item{items}
+}
+
+func (c *Core) laneOf(m Run) laneID { return laneID{m.block.lease, c.lane(m)} }
+
+// detach takes messages out of b, and frees their memory. In an itemized batch, a
+// lane is free as soon as its last message has gone.
+func (c *Core) detach(b *Batch, r Run) {
+	l := r.block.lease
+	b.part(l).left -= r.Len()
+	if c.free(r); b.perLane != nil {
+		id := c.laneOf(r)
+		if b.perLane[id]--; b.perLane[id] == 0 {
+			l.lanes.Free(id.lane)
+		}
+	}
+}

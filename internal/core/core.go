@@ -1,0 +1,167 @@
+// Package core makes every decision of a worker: what is fetched, batched, run,
+// retried, given up on and committed. It is plain data, with no goroutine,
+// context, clock or logger, and the same events always give the same effects.
+//
+// The caller reports events through the methods of Core, then calls Advance and
+// performs what that returns, and calls it again no later than Deadline.
+//
+// ledger.go has the argument that no commit passes an unsettled message.
+// intake.go shares out memory, dispatch.go calls and the window. batch.go and
+// verdict.go follow a batch until it is settled, and drain.go ends leases.
+package core
+
+import (
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/ordered"
+)
+
+// A Scope is what one batch may hold.
+type Scope int
+
+// The scopes, from the widest.
+const (
+	Mixed Scope = iota
+	PerTopic
+	PerPartition
+)
+
+// Config is a worker's settings, validated and with their defaults applied.
+type Config struct {
+	// Eager commits the prefix as soon as it grows, and never settles a panic.
+	// Clamped goes with Eager, one processor and a window of one.
+	Eager, Clamped bool
+	SkipFinished   bool
+	Order          resume.Order
+	Scope          Scope
+
+	ChunkSize, ChunkBytes  int
+	BufferLen, BufferBytes int
+	Processors, Window     int
+
+	FlushInterval, StallTimeout time.Duration
+	// A rebalance allows running batches DrainTimeout, and then the last commit CommitGrace.
+	DrainTimeout, CommitGrace time.Duration
+
+	MaxRetry     int // negative for no limit
+	MaxBad       int // 0 for no bisection
+	PanicAsError bool
+	// AwaitEnd keeps a batch's processor, and its last messages unsettled, from
+	// its End until Ended.
+	AwaitEnd bool
+
+	// Hash gives a key its lane. Two keys that collide only wait for each other.
+	Hash func(key []byte) uint64
+	// TooManyBad turns a permanent error into the ordinary one for a batch that is past MaxBad.
+	TooManyBad func(error) error
+}
+
+// A Core is the state of one worker. It is not safe for concurrent use.
+type Core struct {
+	cfg    Config
+	paused bool
+	totals Totals
+
+	leases  []*lease // live ones, by topic and partition
+	byID    map[record.Partition]*lease
+	lanes   map[record.Partition]*lanes
+	streams uint64 // the last number given to a stream
+	stirred []*lease
+
+	intake
+	dispatcher
+	ledger
+	drain drain
+
+	batches []*Batch // those that are not over, oldest first
+	watchAt time.Time
+	pace    pace
+
+	wake        time.Time
+	ready, last Ready
+}
+
+// Totals count from New.
+type Totals struct{ Messages, Batches, Failed, Retries, Commits int64 }
+
+// New returns a core that has no partition.
+func New(cfg Config) *Core {
+	c := &Core{cfg: cfg, byID: map[record.Partition]*lease{}, lanes: map[record.Partition]*lanes{}}
+	c.queue = ordered.New[*lease]()
+	return c
+}
+
+// Ready is the effects that the caller is to perform, in the order of the fields.
+type Ready struct {
+	Notices []Notice
+	Cancels []*Batch // end the context of the call or the giving up that is in progress
+	Demands []source.Demand
+
+	Calls    []Call    // answer each with Returned
+	GiveUps  []GiveUp  // with GaveUp
+	Backoffs []Backoff // with Rest
+	Ends     []End     // with Ended, if Config.AwaitEnd is set
+
+	Commit   []source.Position // answer with Committed
+	Released *Released
+}
+
+// SetPaused stops or resumes the start of new batches.
+func (c *Core) SetPaused(paused bool) { c.paused = paused }
+
+// Paused reports what SetPaused was last given.
+func (c *Core) Paused() bool { return c.paused }
+
+// Advance makes every decision that the state allows. Its result is valid until
+// the next call.
+func (c *Core) Advance(now time.Time) *Ready {
+	c.wake = time.Time{}
+	c.steerDrain(now)
+	c.watch(now)
+	c.absorb()
+	c.dispatch(now)
+	c.absorb()
+	c.commit(now)
+	c.finishDrain(now)
+	c.shed()
+	c.review()
+	if len(c.batches) > 0 {
+		c.wakeAt(c.watchAt)
+	}
+
+	spent := c.last
+	c.last, c.ready = c.ready, Ready{Demands: spent.Demands[:0], Calls: emptied(spent.Calls), Ends: emptied(spent.Ends)}
+	return &c.last
+}
+
+func emptied[T any](s []T) []T {
+	clear(s)
+	return s[:0]
+}
+
+// Deadline returns the time at which Advance has more to do, unless an event comes first.
+func (c *Core) Deadline() (time.Time, bool) { return c.wake, !c.wake.IsZero() }
+
+func (c *Core) wakeAt(at time.Time) { c.wake = earliest(c.wake, at) }
+
+// due reports whether at has come, and otherwise sets the deadline for it.
+func (c *Core) due(now, at time.Time) bool {
+	if now.Before(at) {
+		c.wakeAt(at)
+		return false
+	}
+	return true
+}
+
+// earliest takes the zero time as never.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func (c *Core) notify(n Notice) { c.ready.Notices = append(c.ready.Notices, n) }

@@ -1,0 +1,146 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/resume"
+)
+
+// The dispatcher shares out the processors and the window. Every step that needs
+// a processor, whether a first call, a retry or a giving up, starts in dispatch,
+// and the lease with the fewest running goes first.
+type dispatcher struct {
+	resting []*Batch // waiting for their time, or for a processor
+	busy    int      // processors in use
+	stale   int      // of those, by cancelled steps
+	steps   uint64   // started so far
+
+	rivals    int       // leases that have work
+	warmUntil time.Time // until then every lease counts as a rival: its first fetch may be on its way
+
+	// spenders counts the batches that have failed whole, and spent an attempt,
+	// since any call last succeeded. Once there are Processors of them the sink is
+	// taken to be down, and other batches only probe it: singly, at no attempt.
+	spenders  int
+	successes uint64
+
+	cramped bool // the window has refused a batch
+	warned  bool // of a batch that went short
+}
+
+const warmUp = time.Second
+
+func (c *Core) dispatch(now time.Time) {
+	c.cramped = false
+	for c.admit(now); c.busy < c.cfg.Processors; c.admit(now) {
+		for _, l := range c.stirred {
+			c.countRival(l)
+		}
+		mayProbe := c.mayProbe()
+		again := c.nextResting(now, mayProbe)
+		fresh, why := c.nextFresh(now, mayProbe)
+		switch {
+		case again != nil && (fresh == nil || again.first().running <= fresh.running):
+			c.resume(now, again)
+		case fresh != nil:
+			c.cut(now, fresh, why)
+		default:
+			return
+		}
+	}
+}
+
+func (c *Core) countRival(l *lease) {
+	rival := !l.ended && (l.lagging && !l.leaving || len(l.inbox) > 0 || l.lanes.Len() > 0)
+	c.rivals += count(rival) - count(l.rival)
+	l.rival = rival
+}
+
+func count(yes bool) int {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
+func (c *Core) outage() bool { return c.spenders >= c.cfg.Processors }
+
+func (c *Core) spends(b *Batch) bool { return b.spentAt == c.successes+1 }
+
+// mayProbe reports whether a call may start for a batch that is not a spender.
+func (c *Core) mayProbe() bool {
+	return !c.outage() || !slices.ContainsFunc(c.batches, func(b *Batch) bool {
+		return b.state == calling && !c.spends(b) && !b.overdue && !b.cancelled
+	})
+}
+
+// mayCall reports whether l is within its share of the processors. Beside rivals
+// it earns more than an equal share only by finishing calls, so that a partition
+// that begins to hang does not take every processor that falls idle for a moment.
+func (c *Core) mayCall(now time.Time, l *lease) bool {
+	rivals := c.rivals + count(!l.rival)
+	switch {
+	case l.failing:
+		return l.running < max(1, c.cfg.Processors/len(c.leases))
+	case l.running < l.reach:
+		return true
+	case l.running*rivals >= c.cfg.Processors:
+		return false
+	}
+	return l.running*len(c.leases) < c.cfg.Processors || c.due(now, c.warmUntil)
+}
+
+// nextResting returns the batch that should take its next step first, if any.
+func (c *Core) nextResting(now time.Time, mayProbe bool) (best *Batch) {
+	for _, b := range c.resting {
+		if !c.due(now, b.restUntil) || b.attempts == 0 && c.paused {
+			continue
+		}
+		if len(b.giveUp) > 0 {
+			return b
+		}
+		if l := b.first(); (mayProbe || c.spends(b)) && c.mayCall(now, l) && (best == nil || l.before(best.first())) {
+			best = b
+		}
+	}
+	return best
+}
+
+// before reports whether l has the better claim to a processor.
+func (l *lease) before(other *lease) bool {
+	return l.running < other.running || l.running == other.running && l.served < other.served
+}
+
+// mayBegin reports whether l may be in one more batch, the window aside.
+func (c *Core) mayBegin(now time.Time, l *lease) bool {
+	most := c.cfg.Processors                      // so with one processor, no message overtakes another
+	if l.failing && c.cfg.Order != resume.ByKey { // there, it may be only some keys that fail
+		most = min(most, max(2, most/len(c.leases)))
+	}
+	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now)) && c.mayCall(now, l)
+}
+
+// hasSlot reports whether l may take a slot of the window. Beside other leases,
+// the slots that it keeps for finished batches must leave some free: as many again
+// if it has a rival, and a quarter of the window if it is troubled.
+func (c *Core) hasSlot(l *lease) bool {
+	free, kept := c.cfg.Window-len(c.window), l.slots-l.active
+	switch {
+	case free <= 0:
+		return false
+	case len(c.leases) == 1:
+		return true
+	case l.troubled() && free <= c.cfg.Window/4:
+		return false
+	case c.rivals > count(l.rival):
+		return kept < free
+	}
+	return kept < 8*free
+}
+
+// jammed reports whether only a waiting message of l holds its commit back, so
+// that running it is what frees the window. The window may go one over for that.
+func (c *Core) jammed(l *lease) bool {
+	return l.frontier < l.top && l.lanes.batches == 0 && l.due == l.frontier && l.quiet() && len(c.window) <= c.cfg.Window
+}

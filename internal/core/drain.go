@@ -1,0 +1,193 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+// A drain is how leases end, short of being lost. A stop runs what is admitted.
+// A rebalance keeps the group waiting, so it runs as little as it can. Neither
+// waits for a sink that is down. The leaving leases are released together.
+type drain struct {
+	begun bool
+	// The work is cancelled at cutoff, and the last commit is waited for until
+	// deadline. Zero is never.
+	cutoff, deadline time.Time
+	timedOut         bool
+	cancelled        int // batches that were running at the cutoff
+}
+
+// Released says that a drain, or a loss, has ended leases. No commit follows for them.
+type Released struct {
+	Partitions []record.Partition
+	Lost       bool
+	Cancelled  int // batches that were running when the time was up
+	// Uncommitted counts the leases with settled messages that are not committed
+	// or, after a loss, with any that were dispatched.
+	Uncommitted int
+	CommitErr   error // one of the causes
+	Late        bool  // the drain's time was up
+}
+
+// Stop drains every lease. It may be called again with earlier times.
+func (c *Core) Stop(now, cutoff, deadline time.Time) { c.leave(now, c.leases, cutoff, deadline) }
+
+// Revoke drains the leases of partitions that the group is waiting for.
+func (c *Core) Revoke(now time.Time, partitions []record.Partition) {
+	var leases []*lease
+	for _, id := range partitions {
+		if l := c.byID[id]; l != nil {
+			// A message that waits below a dispatched one still runs, or the commit
+			// would stop at it and the next owner would repeat what has finished.
+			c.dropWaiting(l, l.top)
+			leases = append(leases, l)
+		}
+	}
+	cutoff := now.Add(c.cfg.DrainTimeout)
+	c.leave(now, leases, cutoff, cutoff.Add(c.cfg.CommitGrace))
+}
+
+func (c *Core) leave(now time.Time, leases []*lease, cutoff, deadline time.Time) {
+	d := &c.drain
+	if !d.begun {
+		c.reassert(now)
+	}
+	d.begun, d.cutoff, d.deadline = true, earliest(d.cutoff, cutoff), earliest(d.deadline, deadline)
+	for _, l := range leases {
+		if !l.leaving {
+			l.leaving = true
+			c.dropInbox(l)
+			c.closeStream(l)
+			c.stir(l)
+		}
+	}
+}
+
+// Lose ends every lease at once: the partitions may have another owner.
+func (c *Core) Lose() {
+	for _, l := range c.leases {
+		l.leaving = true
+	}
+	c.cancelLeaving()
+	c.release(true, func(l *lease) bool { return l.slots > 0 })
+}
+
+func (b *Batch) leaving() bool {
+	return slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease.leaving })
+}
+
+// cancelLeaving cuts short the steps that have messages of leaving leases, and
+// returns their number.
+func (c *Core) cancelLeaving() (n int) {
+	for _, b := range c.batches {
+		if b.hasProcessor() && !b.cancelled && b.leaving() {
+			c.setAside(b)
+			c.change(b, func() { b.cancelled = true })
+			c.ready.Cancels, n = append(c.ready.Cancels, b), n+1
+		}
+	}
+	return n
+}
+
+// hasTime reports whether a call that starts now is likely to end before the cutoff.
+func (c *Core) hasTime(now time.Time) bool {
+	return c.drain.cutoff.IsZero() || now.Add(c.pace.high()).Before(c.drain.cutoff)
+}
+
+func (c *Core) steerDrain(now time.Time) {
+	d := &c.drain
+	if !d.begun {
+		return
+	}
+	if !d.cutoff.IsZero() && c.due(now, d.cutoff) {
+		n := c.cancelLeaving()
+		if d.timedOut, d.cancelled = true, d.cancelled+n; n > 0 {
+			c.notify(DrainTimedOut{n})
+		}
+	}
+	c.pruneIdle()
+}
+
+// pruneIdle prunes the batches that have no processor.
+func (c *Core) pruneIdle() {
+	for _, b := range slices.Clone(c.batches) {
+		if b.hasProcessor() {
+			continue
+		}
+		c.change(b, func() {
+			if c.prune(b); len(b.pieces)+len(b.giveUp) == 0 {
+				c.unrest(b)
+				c.conclude(b)
+			}
+		})
+	}
+}
+
+// prune drops the messages that b, between two steps, will not see through: those
+// of ended leases, and those of leaving ones if it would have to wait. They stay
+// holds, so no commit passes them.
+func (c *Core) prune(b *Batch) {
+	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || b.attempts == 0 && c.paused
+	gone := func(l *lease) bool { return l.ended || l.leaving && waits }
+	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && gone(p.lease) }) || len(b.pieces)+len(b.giveUp) == 0 {
+		return
+	}
+	c.setAside(b)
+	var last *lease
+	drop := func(it item) bool {
+		l := it.block.lease
+		if !gone(l) {
+			return false
+		}
+		if c.detach(b, it.Run); l != last { // later work would only be repeated, and its lanes must not run on
+			c.dropUndispatched(l)
+		}
+		last, b.cutShort = l, true
+		return true
+	}
+	b.giveUp = slices.DeleteFunc(b.giveUp, drop)
+	for i, piece := range b.pieces {
+		b.pieces[i] = slices.DeleteFunc(piece, drop)
+	}
+	b.pieces = slices.DeleteFunc(b.pieces, func(piece []item) bool { return len(piece) == 0 })
+}
+
+// finishDrain releases the leaving leases once nothing more can be done for them.
+func (c *Core) finishDrain(now time.Time) {
+	d := &c.drain
+	if !d.begun {
+		return
+	}
+	// A lease that waits for a processor or a slot may get one from a step or a
+	// commit that is under way. Cancelled calls may never give theirs back.
+	underWay := c.busy > c.stale || slices.ContainsFunc(c.leases, func(l *lease) bool { return !l.quiet() && !l.forsaken })
+	working, committing := false, false
+	for _, l := range c.leases {
+		if !l.leaving {
+			continue
+		}
+		if l.lanes.Len() > 0 && (!underWay || c.paused || d.timedOut || !c.hasTime(now)) {
+			c.dropUndispatched(l)
+		}
+		working, committing = working || l.lanes.Len() > 0, committing || !l.quiet() && !l.forsaken
+	}
+	working = working || slices.ContainsFunc(c.batches, func(b *Batch) bool { return !b.cancelled && b.leaving() })
+	if !working && !committing || !d.deadline.IsZero() && c.due(now, d.deadline) {
+		c.release(false, func(l *lease) bool { return !l.quiet() })
+	}
+}
+
+func (c *Core) release(lost bool, uncommitted func(*lease) bool) {
+	r := &Released{Lost: lost, Cancelled: c.drain.cancelled, Late: c.drain.timedOut}
+	leaving := slices.DeleteFunc(slices.Clone(c.leases), func(l *lease) bool { return !l.leaving })
+	for _, l := range leaving {
+		r.Partitions, r.Uncommitted = append(r.Partitions, l.id), r.Uncommitted+count(uncommitted(l))
+		if l.commitFault.Err != nil {
+			r.CommitErr = l.commitFault.Err
+		}
+	}
+	c.drain, c.ready.Released = drain{}, r
+	c.end(leaving...)
+}

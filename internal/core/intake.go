@@ -1,0 +1,281 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// The intake holds messages from their arrival until they are cut into a batch,
+// and shares out the memory of all that are not settled.
+type intake struct {
+	turns  []*lease // those with an inbox, next in turn first
+	queued []*lease // those that have admitted messages, and some that had
+	bytes  int
+	tier   tier // as the source last heard
+	// admitted counts the messages that wait for a batch. Those of troubled leases
+	// count apart, so that they do not take the others' BufferLen.
+	admitted struct{ sound, troubled int }
+}
+
+// A tier is how full the buffer is. A lease may be sent blocks below its own
+// tier, so each need leaves room for the more urgent ones.
+type tier int
+
+const (
+	unknownTier tier = iota
+	lowTier
+	aheadTier    // from a half: no reading ahead
+	troubledTier // from three quarters: nothing for a troubled lease
+	backlogTier  // from seven eighths: only for a lease that was at the end of its log
+	fullTier
+)
+
+// readAhead is the most that an inbox is filled to, as a multiple of BufferLen.
+const readAhead = 4
+
+// A block is a record.Block that the worker holds.
+type block struct {
+	*record.Block
+	lease     *lease
+	arrived   time.Time // set if it reached the end of the log
+	admitted  int       // records before this index have left the inbox
+	unsettled int       // the block's memory is held until this is 0
+}
+
+// Full reports whether BufferBytes keeps every block out.
+func (c *Core) Full() bool { return c.bytes >= c.cfg.BufferBytes }
+
+func (c *Core) memoryTier() tier {
+	t := fullTier
+	for free, part := c.cfg.BufferBytes-c.bytes, 0; t > lowTier && free > part; t-- {
+		part = max(2*part, c.cfg.BufferBytes/8)
+	}
+	return t
+}
+
+// ceiling returns the tier at which l gets no more blocks.
+func (c *Core) ceiling(l *lease) tier {
+	switch {
+	case len(c.leases) == 1:
+		return fullTier
+	case len(l.inbox) > 0:
+		return aheadTier
+	case l.troubled():
+		return troubledTier
+	case l.lagging:
+		return backlogTier
+	}
+	return fullTier
+}
+
+// ask tells the source what l needs, if that has changed.
+func (c *Core) ask(l *lease) {
+	if l.stream == 0 {
+		return
+	}
+	d := l.demand
+	if d.Stream != l.stream {
+		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next}
+	}
+	d.Held = l.troubled()
+	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0)
+	if d != l.demand {
+		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
+	}
+}
+
+func (c *Core) closeStream(l *lease) {
+	if l.stream != 0 {
+		l.stream, c.ready.Demands = 0, append(c.ready.Demands, source.Demand{Partition: l.id})
+	}
+}
+
+// Fetched takes the next block of a stream.
+func (c *Core) Fetched(now time.Time, b *record.Block) {
+	l := c.byID[b.Partition]
+	if l == nil || l.stream != b.Stream {
+		return
+	}
+	if b.Reset && b.Span.From == b.Span.To { // the old checkpoints would undo the reset
+		c.end(l)
+		c.pin(c.open(l.id, b.Span.To))
+		return
+	}
+	if l.finished != nil {
+		if err := l.finished.see(b); err != nil {
+			c.notify(IgnoredMetadata{l.id, l.committed, err})
+			c.pin(l)
+		}
+	}
+	c.stir(l)
+	quiet := !l.lagging
+	l.next, l.lagging = b.Span.To, b.Span.To < b.Readable
+	if n := len(l.inbox); n > 0 && b.Len() == 0 && l.inbox[n-1].Len() == 0 {
+		l.inbox[n-1].Span.To = b.Span.To // gaps count as no bytes, so they must not pile up
+		l.inbox[n-1].Reset = l.inbox[n-1].Reset || b.Reset
+		return
+	}
+	held := &block{Block: b, lease: l, unsettled: b.Len()}
+	l.inbox, l.inboxed = append(l.inbox, held), l.inboxed+b.Len()
+	c.charge(l, b.Size())
+	switch {
+	case len(l.inbox) > 1:
+	case quiet && !l.lagging && b.Len() < c.cfg.ChunkSize: // a trickle does not queue behind backlogs
+		held.arrived = now
+		c.turns = slices.Insert(c.turns, 0, l)
+	default:
+		c.turns = append(c.turns, l)
+	}
+}
+
+func (c *Core) charge(l *lease, bytes int) {
+	if !l.ended {
+		l.bytes, c.bytes = l.bytes+bytes, c.bytes+bytes
+	}
+}
+
+// admittedBeside returns the count of waiting messages to which l's belong.
+func (c *Core) admittedBeside(l *lease) *int {
+	if l.troubled() {
+		return &c.admitted.troubled
+	}
+	return &c.admitted.sound
+}
+
+// admit moves messages from the inboxes to the accumulators, a batch's worth for
+// each lease in turn, and up to an equal share of BufferLen.
+func (c *Core) admit(now time.Time) {
+	c.admitted.sound, c.admitted.troubled = 0, 0
+	c.queued = slices.DeleteFunc(c.queued, func(l *lease) bool {
+		if l.listed = !l.ended && l.lanes.Len() > 0; l.listed {
+			*c.admittedBeside(l) += l.lanes.Len()
+		}
+		return !l.listed
+	})
+	for i := 0; i < len(c.turns); {
+		l, share := c.turns[i], max(c.cfg.ChunkSize, c.cfg.BufferLen/len(c.turns))
+		if c.cfg.Order == resume.ByPartition {
+			share = c.cfg.ChunkSize // more would only take the room of a partition that can run
+		}
+		beside, waiting := c.admittedBeside(l), l.lanes.Len()
+		slice := c.cfg.ChunkSize
+		if waiting < slice {
+			slice -= waiting
+		}
+		slice = min(slice, share-waiting)
+		quota := min(slice, c.cfg.BufferLen-*beside)
+		if quota <= 0 || l.pinning {
+			i++
+			continue
+		}
+		for left := quota; left > 0 && len(l.inbox) > 0; {
+			left -= c.admitFrom(now, l, left)
+		}
+		*beside += l.lanes.Len() - waiting
+		if c.stir(l); !l.listed {
+			l.listed, c.queued = true, append(c.queued, l)
+		}
+		if len(l.inbox) == 0 {
+			c.turns = slices.Delete(c.turns, i, i+1)
+		} else if quota == slice { // or else it keeps its turn for the rest of its batch
+			c.turns = append(slices.Delete(c.turns, i, i+1), l)
+		}
+	}
+}
+
+// admitFrom takes the next run of l's first block, and returns how many
+// messages it admitted: none if an earlier owner has settled them.
+func (c *Core) admitFrom(now time.Time, l *lease, quota int) int {
+	b := l.inbox[0]
+	r, settled := l.finished.split(Run{b, b.admitted, min(b.admitted+quota, b.Len())})
+	if b.admitted = r.to; b.admitted == b.Len() {
+		l.inbox = slices.Delete(l.inbox, 0, 1)
+	}
+	n := r.Len()
+	if l.inboxed -= n; n == 0 || settled {
+		c.skip(r)
+		c.freeBlock(b, n)
+		return 0
+	}
+	since := earliest(b.arrived, now)
+	if c.cfg.Order == resume.ByKey || c.cfg.ChunkBytes > 0 { // each message has its own lane or size
+		for m := range r.singles {
+			l.lanes.Add(since, m)
+		}
+	} else {
+		l.lanes.Add(since, r)
+	}
+	c.charge(l, n*record.MessageSize)
+	return n
+}
+
+// free gives up the memory of admitted messages that are settled or dropped.
+func (c *Core) free(r Run) {
+	c.charge(r.block.lease, -r.Len()*record.MessageSize)
+	c.freeBlock(r.block, r.Len())
+}
+
+func (c *Core) freeBlock(b *block, n int) {
+	if b.unsettled -= n; b.unsettled == 0 {
+		c.charge(b.lease, -b.Size())
+	}
+}
+
+// dropInbox discards what l has not had admitted. Like dropWaiting, it leaves
+// the messages above the frontier, so no commit passes them.
+func (c *Core) dropInbox(l *lease) {
+	if len(l.inbox) == 0 {
+		return
+	}
+	l.next = l.inbox[0].Cover(l.inbox[0].admitted, l.inbox[0].Len()).From
+	for _, b := range l.inbox {
+		c.freeBlock(b, b.Len()-b.admitted)
+	}
+	l.inbox, l.inboxed = nil, 0
+	c.turns = slices.DeleteFunc(c.turns, func(other *lease) bool { return other == l })
+	c.stir(l)
+}
+
+// dropWaiting discards l's admitted messages from an offset on. A run has no
+// holes, so all of it is on one side of the frontier, and of top.
+func (c *Core) dropWaiting(l *lease, from int64) {
+	l.lanes.DeleteFunc(func(r Run) bool {
+		if r.block.lease != l || r.first() < from {
+			return false
+		}
+		l.next = min(l.next, r.cover().From)
+		c.free(r)
+		return true
+	})
+	c.stir(l)
+}
+
+func (c *Core) dropUndispatched(l *lease) {
+	c.dropInbox(l)
+	c.dropWaiting(l, 0)
+}
+
+// shed has troubled leases give back what they have not dispatched, once the
+// others run short of memory. They fetch it again later.
+func (c *Core) shed() {
+	if c.memoryTier() < backlogTier || len(c.leases) == 1 {
+		return
+	}
+	for _, l := range c.leases {
+		if !l.troubled() || l.shed || l.stream == 0 || l.bytes <= c.cfg.BufferBytes/len(c.leases) {
+			continue
+		}
+		next := l.next
+		c.dropInbox(l)
+		if c.dropWaiting(l, l.top); l.next < next {
+			c.streams++
+			l.stream, l.lagging = c.streams, true
+			l.finished.rewind(l.next)
+		}
+		l.shed = true
+	}
+}

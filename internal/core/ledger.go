@@ -1,0 +1,266 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/ordered"
+)
+
+// The ledger decides what is committed, and when.
+//
+// Why no commit passes an unsettled message:
+//
+//  1. An offset is below a lease's frontier only if its message is in a
+//     dispatched batch, or there is no message to deliver (enter, skip).
+//  2. A batch's checkpoint is the frontiers at its dispatch (enter).
+//  3. The queue releases a checkpoint only when the tickets of that batch and of
+//     all earlier ones are finished.
+//  4. A ticket is finished only when each message of its batch is settled, or is
+//     a hold on its lease (setAside, the only caller of Finish).
+//  5. A hold is removed only when its message is settled (settle).
+//  6. A commit has min(released, the lowest hold) (reckon), of live leases only.
+//
+// One commit is in flight at a time, so commits do not overtake each other.
+type ledger struct {
+	queue        *ordered.Queue[*lease]
+	dispatches   uint64
+	lastFinished uint64 // the highest number of a batch whose ticket is finished
+	waived       bool   // the queue may be holding back a waived checkpoint
+
+	window [][]claim // batches whose messages the committed offsets have not all passed
+	dirty  []*lease
+
+	inFlight []commitEntry
+	lastSent time.Time
+	// A commit whose outcome is unknown may land and set an offset back, so the
+	// offsets that it had are sent again from time to time.
+	reassertAt time.Time
+}
+
+const (
+	tick           = time.Second // between commits in default mode
+	commitRetry    = 200 * time.Millisecond
+	reassertPeriod = time.Second
+	unsurePeriod   = time.Minute
+)
+
+type position = ordered.Position[*lease]
+
+// A claim is the last offset that a slot of the window has of one lease.
+type claim struct {
+	lease *lease
+	last  int64
+}
+
+type commitEntry struct {
+	lease  *lease
+	offset int64
+	pins   bool
+}
+
+// enter gives a new batch its ticket and its slot of the window.
+func (c *Core) enter(b *Batch) {
+	for _, r := range b.runs {
+		r.block.lease.cover(r.cover())
+	}
+	checkpoint, claims := make([]position, len(b.parts)), make([]claim, len(b.parts))
+	for i, p := range b.parts {
+		l, last := p.lease, b.Extents[i].Last
+		checkpoint[i], claims[i] = position{Partition: l, Offset: l.frontier}, claim{l, last}
+		l.top, l.slots = max(l.top, last+1), l.slots+1
+	}
+	c.dispatches++
+	b.number, b.ticket, c.window = c.dispatches, c.queue.Dispatch(checkpoint...), append(c.window, claims)
+}
+
+// skip enters a stretch of the log that has nothing to deliver.
+func (c *Core) skip(r Run) {
+	l := r.block.lease
+	if l.finished != nil && !r.block.Reset {
+		l.finished.settled.Add(r.cover())
+	}
+	before := l.frontier
+	if l.cover(r.cover()); l.frontier > before {
+		c.queue.Skip(position{Partition: l, Offset: l.frontier})
+	}
+}
+
+// setAside takes b out of the way of later batches: its unsettled messages
+// become holds, and then its ticket is finished. A settled batch leaves no hold.
+func (c *Core) setAside(b *Batch) {
+	if b.ticket == nil {
+		return
+	}
+	for r := range b.unsettled {
+		r.block.lease.holds.Add(r.cover())
+	}
+	if b.waived {
+		c.queue.Waive(b.ticket)
+		c.waived = true
+	} else {
+		c.queue.Finish(b.ticket)
+	}
+	b.ticket, c.lastFinished = nil, max(c.lastFinished, b.number)
+}
+
+// settle enters messages of b that are processed or given up on.
+func (c *Core) settle(b *Batch, runs []Run) {
+	for _, r := range runs {
+		c.detach(b, r)
+		c.totals.Messages += int64(r.Len())
+		l := r.block.lease
+		if l.ended {
+			continue
+		}
+		if b.ticket == nil {
+			l.holds.Remove(r.cover())
+			c.reckon(l)
+		}
+		if l.finished != nil {
+			if l.finished.settled.Add(r.cover()); !b.waived {
+				c.touch(l)
+			}
+		}
+	}
+}
+
+// reckon works out how far l may be committed.
+func (c *Core) reckon(l *lease) {
+	due := l.released
+	if len(l.holds) > 0 {
+		due = min(due, l.holds[0].From)
+	}
+	if due != l.due {
+		l.due = due
+		c.touch(l)
+	}
+}
+
+// absorb clears the head of the queue if it is in the way, and takes what the
+// queue has released.
+func (c *Core) absorb() {
+	if crowded := 2*len(c.window) >= c.cfg.Window; !c.cfg.Clamped && (crowded || c.drain.begun) {
+		for _, b := range c.batches {
+			if b.number > c.lastFinished && !c.drain.begun {
+				break // it holds nothing back
+			}
+			c.setAside(b)
+		}
+	}
+	if c.waived && (c.cramped || len(c.window) >= c.cfg.Window) { // or a window of waived batches would never drain
+		c.queue.Skip()
+		c.waived = false
+	}
+	if c.queue.Ready() {
+		for l, offset := range c.queue.Take() { // the order does not show: a commit is sorted
+			l.released = offset
+			c.reckon(l)
+		}
+	}
+}
+
+// touch lists l for the next commit.
+func (c *Core) touch(l *lease) {
+	if !l.dirty {
+		l.dirty = true
+		c.dirty = append(c.dirty, l)
+	}
+}
+
+// pin has l committed before any more of it is admitted.
+func (c *Core) pin(l *lease) {
+	l.pinning = true
+	c.touch(l)
+}
+
+// quiet reports whether all that can be committed of l has been.
+func (l *lease) quiet() bool { return !l.dirty && !l.sending }
+
+// doubt starts the period in which a commit of l may land late.
+func (c *Core) doubt(now time.Time, l *lease) {
+	l.unsureUntil, c.reassertAt = now.Add(unsurePeriod), earliest(c.reassertAt, now.Add(reassertPeriod))
+}
+
+// reassert lists every lease that has a commit in doubt.
+func (c *Core) reassert(now time.Time) {
+	c.reassertAt = time.Time{}
+	for _, l := range c.leases {
+		if now.Before(l.unsureUntil) {
+			c.reassertAt = now.Add(reassertPeriod)
+			c.touch(l)
+		}
+	}
+}
+
+// commit sends the next commit if one is due. Whatever is settled while it is in
+// flight goes into the one after. Each offset and its metadata are one snapshot.
+func (c *Core) commit(now time.Time) {
+	if c.inFlight != nil {
+		return
+	}
+	if !c.reassertAt.IsZero() && c.due(now, c.reassertAt) {
+		c.reassert(now)
+	}
+	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
+	urgent := c.cfg.Eager || c.drain.begun || 2*len(c.window) >= c.cfg.Window ||
+		slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
+	if len(c.dirty) == 0 || !urgent && !c.due(now, c.lastSent.Add(tick)) {
+		return
+	}
+	slices.SortFunc(c.dirty, byPartition)
+	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool {
+		if !c.due(now, l.notBefore) {
+			return false
+		}
+		l.dirty, l.sending, c.lastSent = false, true, now
+		c.inFlight = append(c.inFlight, commitEntry{l, l.due, l.pinning})
+		c.ready.Commit = append(c.ready.Commit, source.Position{Partition: l.id, Offset: l.due, Metadata: l.finished.encode(l.id, l.due)})
+		return true
+	})
+}
+
+// Committed takes the result for each position of the commit in flight.
+func (c *Core) Committed(now time.Time, results []source.CommitResult) {
+	stored, reasserted := false, false
+	for i, e := range c.inFlight {
+		l, err := e.lease, results[i].Err
+		if l.ended {
+			continue
+		}
+		if l.sending = false; (err == nil) != (l.commitFault.Err == nil) {
+			c.stir(l)
+		}
+		l.commitFault.Observe(now, err)
+		if reasserted = reasserted || now.Before(l.unsureUntil); err == nil {
+			l.committed, l.pinning, stored = e.offset, l.pinning && !e.pins, true
+			continue
+		}
+		l.notBefore, l.forsaken = now.Add(commitRetry), l.leaving && results[i].Refused
+		c.touch(l)
+		c.doubt(now, l)
+	}
+	// A drain counts from the last answer, so that slow commits still let it end.
+	if c.drain.begun && reasserted {
+		c.reassertAt = now.Add(reassertPeriod)
+	}
+	c.inFlight, c.totals.Commits = nil, c.totals.Commits+int64(count(stored))
+	c.freeSlots()
+}
+
+func (c *Core) freeSlots() {
+	kept := c.window[:0]
+	for _, claims := range c.window {
+		claims = slices.DeleteFunc(claims, func(cl claim) bool {
+			passed := cl.lease.committed > cl.last || cl.lease.ended
+			cl.lease.slots -= count(passed)
+			return passed
+		})
+		if len(claims) > 0 {
+			kept = append(kept, claims)
+		}
+	}
+	clear(c.window[len(kept):])
+	c.window = kept
+}

@@ -1,0 +1,149 @@
+package core
+
+import (
+	"slices"
+	"time"
+)
+
+// A Fault is an error, and whether a retry could mend it.
+type Fault struct {
+	Err       error
+	Permanent bool
+}
+
+// A Result is what a call came to. The zero value is success.
+type Result struct {
+	Fault
+	// Each, if set, has a fault or none for each message of the call, in order.
+	Each      []Fault
+	Panicked  bool
+	NotCalled bool // a pause or a cancellation came first
+}
+
+// An item is a message of a batch that has not gone through in one call.
+type item struct {
+	Run          // of one record
+	Fault        // in the last call
+	attempts int // calls that it was in
+	failures int // those that count against MaxRetry
+}
+
+// judge takes the piece that was called off b's list. It puts back what must run
+// again, and leaves what succeeded in b.runs.
+func (c *Core) judge(now time.Time, b *Batch, res Result) {
+	c.itemize(b)
+	piece := b.pieces[0]
+	for i := range piece {
+		if piece[i].attempts, piece[i].Fault = piece[i].attempts+1, res.Fault; res.Each != nil {
+			piece[i].Fault = res.Each[i]
+		}
+	}
+	unhandled := res.Panicked && !c.cfg.PanicAsError
+	if res.Err != nil {
+		b.err, b.waived = res.Err, b.waived || unhandled && !c.cfg.Eager
+		if !c.cfg.Clamped {
+			c.setAside(b)
+		}
+	}
+	c.weigh(now, b, piece)
+	b.pieces = b.pieces[1:]
+
+	switch bisect := res.Each == nil && res.Permanent && c.cfg.MaxBad > 0; {
+	case unhandled && !c.cfg.Eager:
+		b.giveUp = piece
+	case unhandled:
+		c.spend(b)
+		b.panics++
+		b.pieces, b.retry = slices.Insert(b.pieces, 0, piece), b.panics
+	case !bisect:
+		c.sift(b, piece)
+	case b.bad == c.cfg.MaxBad:
+		rest := slices.Concat(slices.Insert(b.pieces, 0, piece)...)
+		b.pieces, b.err = nil, c.cfg.TooManyBad(res.Err)
+		for i := range rest {
+			rest[i].Fault = Fault{Err: b.err}
+		}
+		c.sift(b, rest)
+	case len(piece) == 1:
+		b.bad++
+		c.sift(b, piece)
+	default:
+		half := len(piece) / 2
+		b.pieces = slices.Insert(b.pieces, 0, piece[:half:half], piece[half:])
+	}
+}
+
+// weigh notes what a call says about the sink and about each lease.
+func (c *Core) weigh(now time.Time, b *Batch, piece []item) {
+	var written []Run
+	for _, it := range piece {
+		if it.Err == nil {
+			written = append(written, it.Run)
+		} else if l := it.block.lease; b.attempts == 1 && !it.Permanent {
+			l.failing, l.reach = true, 0
+		}
+	}
+	if written != nil {
+		c.succeeded(now, b, written)
+	}
+}
+
+// succeeded notes that the sink has taken messages in b's call.
+func (c *Core) succeeded(now time.Time, b *Batch, written []Run) {
+	c.successes, c.spenders = c.successes+1, 0
+	c.pace.observe(now.Sub(b.since))
+	for _, r := range written {
+		l := r.block.lease
+		l.failing, l.reach = false, 2*(l.running+1) // change has taken b out of the count
+	}
+}
+
+// spend reports whether a call of b that failed whole costs an attempt.
+func (c *Core) spend(b *Batch) bool {
+	if !c.spends(b) && !c.outage() {
+		b.spentAt, c.spenders = c.successes+1, c.spenders+1
+	}
+	return c.spends(b)
+}
+
+// sift sorts a piece by its items' faults. Once a message of a lane has failed,
+// the later ones run again after it, and none is given up on before its turn.
+func (c *Core) sift(b *Batch, piece []item) {
+	var (
+		again            []item
+		failed, unsolved = map[laneID]bool{}, map[laneID]bool{}
+		refused          = slices.ContainsFunc(piece, func(it item) bool { return it.Err != nil && !it.Permanent })
+		counts           = !refused || slices.ContainsFunc(piece, func(it item) bool { return it.Err == nil }) || c.spend(b)
+	)
+	for _, it := range piece {
+		id, hopeless := c.laneOf(it.Run), false
+		if it.Err != nil {
+			it.failures += count(counts)
+			failed[id] = id.lane != 0
+			if hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry; !hopeless && counts {
+				b.retry = max(b.retry, it.failures)
+			} else if !hopeless {
+				b.retry = b.attempts // so that probes back off too
+			}
+		}
+		switch {
+		case hopeless && !unsolved[id]:
+			b.giveUp = append(b.giveUp, it)
+		case it.Err != nil || failed[id]:
+			again, unsolved[id] = append(again, it), id.lane != 0
+		default:
+			b.runs = append(b.runs, it.Run)
+		}
+	}
+	if len(again) > 0 {
+		b.pieces = slices.Insert(b.pieces, 0, again)
+	}
+}
+
+func runsOf(items []item) []Run {
+	runs := make([]Run, len(items))
+	for i, it := range items {
+		runs[i] = it.Run
+	}
+	return joined(runs)
+}

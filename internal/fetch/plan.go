@@ -1,0 +1,111 @@
+package fetch
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/segmentio/kafka-go/protocol/fetch"
+)
+
+// peekPeriod is the longest time between two looks at the partitions that have no
+// backlog, while another's backlog is waiting for room.
+const peekPeriod = 100 * time.Millisecond
+
+// starved reports whether the worker is waiting for p's next block to be fetched.
+func (p *partition) starved() bool { return p.wanted && len(p.queue) == 0 }
+
+// plan waits until there is something to ask of a broker, and returns the request.
+// It returns nil when ctx ends. last is when the previous one was made.
+//
+// The broker's part of the prefetch is two responses: one being decoded and one in
+// flight. The partitions with a backlog share it equally, and one that has its share
+// queued is left out, so that it cannot take the room of the others.
+func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*fetch.Request, *query) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var (
+		led, asked []*partition
+		alarm      *time.Timer
+	)
+	for ; ctx.Err() == nil; f.canFetch.Wait() {
+		size := max(1, min(f.cfg.MaxBytes, f.cfg.Prefetch/2/max(f.leaders, 1)))
+		led = led[:0]
+		behind := 0
+		for _, p := range f.partitions {
+			if p.leader == broker && p.stream != 0 {
+				if led = append(led, p); p.lagging || p.end < 0 {
+					behind++
+				}
+			}
+		}
+		share := max(size/max(behind, 1), min(f.cfg.MinShare, size/8))
+		queued := makeRoom(led, size, share)
+
+		var urgent, waiting bool // a backlog is asked for; one is left out that may soon need more
+		asked = asked[:0]
+		for _, p := range led {
+			switch room := 2*size - queued; {
+			case p.resting:
+			case queued <= size && p.bytes <= share && (!p.held || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
+				asked, urgent = append(asked, p), urgent || p.lagging
+			case !p.held || p.wanted:
+				waiting = true
+			}
+		}
+		// A long poll would keep a backlog that is left out waiting for its end.
+		wait, pause := f.cfg.MaxWait, time.Duration(0)
+		if waiting && !urgent {
+			wait, pause = 0, min(f.cfg.MaxWait, peekPeriod)-time.Since(last)
+		}
+		switch {
+		case len(asked) == 0:
+		case pause <= 0:
+			return f.request(asked, min(size, max(2*size-queued, size/8, 1)), share, wait)
+		case alarm == nil:
+			alarm = time.AfterFunc(pause, f.wake)
+			defer alarm.Stop()
+		}
+	}
+	return nil, nil
+}
+
+// makeRoom returns the bytes that are queued for a broker's partitions. If they
+// keep a starved partition from being fetched, it first drops what others have
+// beyond their share, and all that held ones have. That is fetched again later.
+func makeRoom(led []*partition, size, share int) (queued int) {
+	for _, p := range led {
+		queued += p.bytes
+	}
+	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && (p.lagging || queued > 2*size) }) {
+		return queued
+	}
+	for _, p := range led {
+		queued -= p.bytes
+		switch {
+		case p.held && !p.wanted:
+			p.trim(0, 0)
+		case p.bytes > 2*share:
+			p.trim(share, 1)
+		}
+		queued += p.bytes
+	}
+	return queued
+}
+
+// trim drops chunks from the end of p's queue, down to bytes or to a number of items.
+func (p *partition) trim(bytes, items int) {
+	if p.decoding {
+		items = 1
+	}
+	for n := len(p.queue); n > items && p.bytes > bytes && p.queue[n-1].chunk != nil; n-- {
+		p.bytes, p.fetchAt, p.lagging = p.bytes-p.queue[n-1].chunk.Size(), max(p.queue[n-1].from, p.decodeAt), true
+		p.queue = slices.Delete(p.queue, n-1, n)
+	}
+}
+
+func (f *Fetcher) wake() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.canFetch.Broadcast()
+}

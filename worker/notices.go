@@ -1,0 +1,45 @@
+package worker
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+)
+
+// report logs a notice of the core.
+func (w *Worker) report(notice core.Notice) {
+	switch n := notice.(type) {
+	case core.IgnoredMetadata:
+		w.log.Warn("ignoring commit metadata; messages above the committed offset will be delivered",
+			"topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset, "reason", n.Why)
+	case core.ShortBatch:
+		w.log.Warn("the buffer is full while a processor is idle, so batches go before they are full; raise BufferLen or BufferBytes for larger ones",
+			"batch", n.Size, "chunk_size", w.cfg.ChunkSize, "buffer_len", w.cfg.BufferLen, "buffered_bytes", n.BufferedBytes)
+	case core.Stalled:
+		w.log.Warn("the commit window is stalled behind one batch", "offsets", describe(n.Extents), "age", age(n.Started),
+			"attempts", n.Attempts, "last_error", firstText(n.Err), "window_used", n.WindowUsed, "window", w.cfg.Window)
+	case core.StallEnded:
+		w.log.Info("the stalled batch has ended", "offsets", describe(n.Extents))
+	case core.Held:
+		w.log.Warn("a partition is held", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset,
+			"age", age(n.Since), "reason", string(n.Cause), "last_error", firstText(n.Err))
+	case core.Moving:
+		w.log.Info("a held partition is moving again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
+	case core.DrainTimedOut:
+		w.log.Warn("DrainTimeout has passed, or the stop's deadline is near; cancelling the running batches, which will be delivered again",
+			"batches", n.Batches, "drain_timeout", w.cfg.DrainTimeout)
+	}
+}
+
+func age(since time.Time) time.Duration { return time.Since(since).Round(time.Millisecond) }
+
+// describe names partitions and offsets for a log line: "orders/3 100-299".
+func describe(extents []core.Extent) string {
+	parts := make([]string, len(extents))
+	for i, e := range extents {
+		parts[i] = fmt.Sprintf("%s/%d %d-%d", e.Partition.Topic, e.Partition.ID, e.First, e.Last)
+	}
+	return strings.Join(parts, ", ")
+}

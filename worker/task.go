@@ -1,0 +1,157 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+)
+
+// A task is the edge's side of a batch. One goroutine at a time has it.
+type task struct {
+	*Worker
+	batch  *core.Batch
+	origin Origin
+	// The context is not a child of the consumer's: it must not end with a success,
+	// and a child that is never cancelled would stay with its parent.
+	ctx     context.Context
+	cancel  context.CancelFunc
+	hookCtx []context.Context // what each of the hooks returned
+}
+
+// startTasks performs the effects that concern batches. The caller holds l.mu.
+func (l *loop) startTasks(ready *core.Ready) {
+	for _, b := range ready.Cancels {
+		if t := l.tasks[b]; t != nil {
+			t.cancel()
+		}
+	}
+	for _, call := range ready.Calls {
+		t := l.tasks[call.Batch]
+		if t == nil {
+			t = &task{Worker: l.Worker, batch: call.Batch, origin: l.origin}
+			t.ctx, t.cancel = context.WithCancel(context.WithoutCancel(l.work))
+			l.tasks[call.Batch] = t
+		}
+		l.pending++
+		go t.call(call)
+	}
+	for _, giveUp := range ready.GiveUps {
+		t := l.tasks[giveUp.Batch]
+		l.spawn(func() event { return t.giveUp(giveUp.Messages) })
+	}
+	for _, backoff := range ready.Backoffs {
+		l.spawn(func() event { return l.backoff(backoff) })
+	}
+	for _, end := range ready.Ends {
+		t := l.tasks[end.Batch]
+		if delete(l.tasks, end.Batch); end.CutShort || len(l.cfg.Hooks) > 0 {
+			l.spawn(func() event { return t.end(end) })
+		}
+	}
+}
+
+// call makes one attempt, and reports it even if the processor ends the goroutine.
+func (t *task) call(call core.Call) {
+	report := func(res core.Result) { t.events <- func(now time.Time) { t.core.Returned(now, t.batch, res) } }
+	if t.hookCtx == nil {
+		t.startHooks(call.Runs)
+	}
+	if t.ctx.Err() != nil || call.Fresh && t.paused.Load() { // Pause has returned since the dispatch
+		report(core.Result{NotCalled: true})
+		return
+	}
+	var res core.Result
+	protect(func() error {
+		res = t.classify(t.process(call.Runs), call.Runs)
+		return nil
+	}, func(out outcome) {
+		if out.panicked {
+			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
+			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
+		}
+		report(res)
+	})
+}
+
+func (t *task) process(runs []core.Run) error {
+	timeout := t.cfg.ProcessTimeout
+	if timeout == 0 {
+		return t.cfg.Process(t.ctx, core.Messages(runs))
+	}
+	ctx, cancel := context.WithTimeout(t.ctx, timeout)
+	defer cancel()
+	err := probed(t.cfg.Process(ctx, core.Messages(runs)))
+	if _, partial := named(err, false); err != nil && !partial && ctx.Err() != nil {
+		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", timeout, err))
+	}
+	return err
+}
+
+// classify turns the processor's answer into plain data. It calls the methods of
+// the user's errors, so it runs where a panic is caught.
+func (t *task) classify(err error, runs []core.Run) core.Result {
+	if probed(err) == nil {
+		return core.Result{}
+	}
+	failures, partial := named(err, false)
+	switch {
+	case !partial:
+		err = wholeBatch(err)
+		return core.Result{Fault: core.Fault{Err: err, Permanent: IsPermanent(err)}}
+	case len(failures) > 0:
+		each, stranger := attribute(failures, runs)
+		if stranger != nil {
+			return core.Result{Fault: core.Fault{Err: stranger}}
+		}
+		return core.Result{Fault: core.Fault{Err: err}, Each: each}
+	}
+	if _, bare := err.(*BatchError); !bare { //nolint:errorlint // only a wrapped one is in doubt
+		t.log.WarnOnce("the processor returned an error that wraps an empty BatchError, which counts as success; if the call failed, return the error without it", "error", err)
+	}
+	return core.Result{}
+}
+
+// attribute gives each message of runs the first error that names it, or none.
+func attribute(failures []namedError, runs []core.Run) ([]core.Fault, error) {
+	index := map[place]int{}
+	for p, offset := range core.Places(runs) {
+		index[place{p.Topic, int(p.ID), offset}] = len(index)
+	}
+	each := make([]core.Fault, len(index))
+	for _, f := range failures {
+		i, ok := index[f.place]
+		if !ok {
+			return nil, ordinary(fmt.Errorf("the BatchError names topic %q, partition %d, offset %d, which is not in the batch: %w", f.topic, f.partition, f.offset, f.err))
+		}
+		if each[i].Err == nil {
+			each[i] = core.Fault{Err: f.err, Permanent: IsPermanent(f.err)}
+		}
+	}
+	return each, nil
+}
+
+func (w *Worker) backoff(b core.Backoff) event {
+	what := "a batch failed and will be retried"
+	if b.DeadLetters {
+		what = "cannot store dead letters; the commit waits for them"
+	}
+	w.log.Retrying(what, b.Err, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
+	pause := w.cfg.RetryInterval
+	if w.cfg.Backoff != nil {
+		w.shield("the backoff function", func() { pause = w.cfg.Backoff(b.Attempt, b.Err) })
+	}
+	return func(now time.Time) { w.core.Rest(now, b.Batch, pause) }
+}
+
+func (t *task) end(end core.End) event {
+	if end.CutShort {
+		t.log.Warn("a batch was cut short and will be delivered again", "offsets", describe(t.batch.Extents))
+	}
+	if len(t.cfg.Hooks) == 0 {
+		return func(time.Time) {}
+	}
+	t.endHooks(end)
+	return func(time.Time) { t.core.Ended(t.batch) }
+}
