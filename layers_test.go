@@ -3,12 +3,17 @@ package kqbatch
 import (
 	"go/build"
 	"os"
+	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
+
+// impure matches the use of a clock, a goroutine or a channel.
+var impure = regexp.MustCompile(`time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|New\w+)\b|(?m:^\s*go )|<-`)
 
 // The packages that decide what is committed stay away from sockets and clocks.
 func TestLayers(t *testing.T) {
@@ -17,13 +22,21 @@ func TestLayers(t *testing.T) {
 		"accumulator":     "slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
-		"worker": "cmp context errors fmt maphash iter math reflect debug slices strconv strings sync atomic time errgroup " +
-			"kafka-go accumulator ordered logs record resume source spans",
+		"internal/core":   "errors fmt iter math slices time kafka-go accumulator ordered record resume source spans",
+		"worker": "cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
+			"kafka-go core logs record resume source",
 	} {
 		pkg, err := build.ImportDir(dir, 0)
 		require.NoError(t, err)
 		for _, path := range pkg.Imports {
 			assert.Contains(t, strings.Fields(allowed), path[strings.LastIndex(path, "/")+1:], "%s imports %s", dir, path)
+		}
+		for _, name := range pkg.GoFiles {
+			text, err := os.ReadFile(filepath.Join(dir, name))
+			require.NoError(t, err)
+			if dir != "worker" {
+				assert.Empty(t, impure.FindString(string(text)), "in %s/%s", dir, name)
+			}
 		}
 	}
 }

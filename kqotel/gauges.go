@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
@@ -16,8 +17,8 @@ func partitionID(partition int) attribute.KeyValue {
 	return semconv.MessagingDestinationPartitionID(strconv.Itoa(partition))
 }
 
-// Observe reports a consumer's lag, window use and head age at each collection,
-// until the registration is unregistered.
+// Observe reports a consumer's lag, held partitions, window use and head age at
+// each collection, until the registration is unregistered.
 func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, error) {
 	lag, lagErr := t.meter.Int64ObservableGauge("kqbatch.partition.lag", metric.WithUnit("{offset}"),
 		metric.WithDescription("Distance from the committed offset to the end of the log."))
@@ -25,7 +26,9 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 		metric.WithDescription("Share of the commit window that is dispatched and not committed."))
 	age, ageErr := t.meter.Float64ObservableGauge("kqbatch.head.age", metric.WithUnit("s"),
 		metric.WithDescription("Age of the oldest unfinished batch, or 0."))
-	if err := errors.Join(lagErr, windowErr, ageErr); err != nil {
+	held, heldErr := t.meter.Float64ObservableGauge("kqbatch.partition.held", metric.WithUnit("s"),
+		metric.WithDescription("Time for which a partition has been unable to commit; absent for the others."))
+	if err := errors.Join(lagErr, windowErr, ageErr, heldErr); err != nil {
 		return nil, err
 	}
 	return t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
@@ -39,6 +42,10 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 				o.ObserveInt64(lag, p.Lag, who, metric.WithAttributes(semconv.MessagingDestinationName(p.Topic), partitionID(p.Partition)))
 			}
 		}
+		for _, p := range stats.Held {
+			o.ObserveFloat64(held, time.Since(p.Since).Seconds(), who,
+				metric.WithAttributes(semconv.MessagingDestinationName(p.Topic), partitionID(p.Partition), attribute.String("kqbatch.reason", p.Reason)))
+		}
 		for _, w := range stats.Workers {
 			worker, seconds := metric.WithAttributes(attribute.Int("kqbatch.worker", w.ID)), 0.0
 			if w.Oldest != nil {
@@ -48,5 +55,5 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 			o.ObserveFloat64(age, seconds, who, worker)
 		}
 		return nil
-	}, lag, window, age)
+	}, lag, window, age, held)
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/kqbatch/kqbatch"
@@ -50,13 +51,16 @@ func TestOrderingKeepsLanesInOrderWithFullBatches(t *testing.T) {
 func TestAStuckKeyHoldsOnlyItself(t *testing.T) {
 	w := newWorld(t, 1)
 	w.cfg.Ordering, w.cfg.ChunkSize = kqbatch.ByKey, 2
-	w.keyed("a-abab--cca")
-	f, release := holding(0)
-	w.start(f)
-	w.settled(7)
-	w.commitStays(0)
-	assert.Equal(t, 7, w.history.Count(), "all but the key's four messages")
-	release()
+	w.cfg.MaxRetry = kqbatch.RetryForever
+	w.keyed("--abb-bcbca")
+	var mended atomic.Bool
+	w.start(w.refusing(func(m kafka.Message) error { // its batch-mate is a b
+		return map[bool]error{true: errSink}[string(m.Key) == "a" && !mended.Load()]
+	}))
+	w.settled(9)
+	w.commitStays(2)
+	assert.Equal(t, 9, w.history.Count(), "all but the key's two messages")
+	mended.Store(true)
 	w.caughtUp()
 }
 

@@ -80,6 +80,10 @@ func TestALateBatchOfAFormerOwnerCommitsNothing(t *testing.T) {
 	w.commitReaches(50)
 	commits := a.Count(kmsg.OffsetCommit)
 	close(release)
+	w.until("A has had the answer, as a member of the group", func() bool {
+		s := a.Stats().Workers[0]
+		return s.Running == 0 && s.State == "consuming"
+	})
 	a.stop()
 	w.commitStays(50)
 	assert.Equal(t, commits, a.Count(kmsg.OffsetCommit))

@@ -15,10 +15,12 @@ import (
 type loop struct {
 	*Worker
 	stop, work context.Context
-	pending    int // goroutines that have not reported
+	values     context.Context // work, without its end
+	pending    int             // goroutines that have not reported
+	idle       chan job        // to the goroutines that have made a call and wait for another
 	timer      *time.Timer
 	timerAt    time.Time
-	full       bool
+	waits      uint8
 
 	// Of the generation, if there is one.
 	src               source.Generation
@@ -111,10 +113,10 @@ func (l *loop) open(starts []source.Start) {
 
 // wait returns the generation's next event, or nil if it is one that step looks for itself.
 func (l *loop) wait() event {
-	blocks, late, stopped, revoked := l.src.Blocks(), l.src.Late(), l.stop.Done(), l.src.Revoked()
-	if l.full {
-		blocks = nil
+	if l.waits++; l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
+		return l.receive(<-l.events)
 	}
+	late, stopped, revoked := l.src.Late(), l.stop.Done(), l.src.Revoked()
 	if l.stopping {
 		stopped, late = nil, nil
 	}
@@ -122,7 +124,7 @@ func (l *loop) wait() event {
 		revoked, late = nil, nil
 	}
 	select {
-	case b := <-blocks:
+	case b := <-l.src.Blocks():
 		return func(now time.Time) { l.core.Fetched(now, b) }
 	case e := <-l.events:
 		return l.receive(e)
@@ -139,7 +141,7 @@ func (l *loop) wait() event {
 	return nil
 }
 
-// step gives the core e and whatever else has happened, and performs the effects.
+// step gives the core e, if it is not nil, and performs the effects.
 func (l *loop) step(e event) {
 	l.mu.Lock()
 	now := time.Now()
@@ -147,11 +149,7 @@ func (l *loop) step(e event) {
 	if e != nil {
 		e(now)
 	}
-	for range len(l.events) {
-		l.receive(<-l.events)(now)
-	}
 	ready := l.core.Advance(now)
-	l.full = l.core.Full()
 	if at, ok := l.core.Deadline(); ok && (l.timerAt.IsZero() || at.Before(l.timerAt)) {
 		l.timerAt = at
 		l.timer.Reset(at.Sub(now))

@@ -31,11 +31,15 @@ func (l *loop) startTasks(ready *core.Ready) {
 		t := l.tasks[call.Batch]
 		if t == nil {
 			t = &task{Worker: l.Worker, batch: call.Batch, origin: l.origin}
-			t.ctx, t.cancel = context.WithCancel(context.WithoutCancel(l.work))
+			t.ctx, t.cancel = context.WithCancel(l.values)
 			l.tasks[call.Batch] = t
 		}
 		l.pending++
-		go t.call(call)
+		select {
+		case l.idle <- job{t, call}:
+		default:
+			go job{t, call}.runThen(l.idle)
+		}
 	}
 	for _, giveUp := range ready.GiveUps {
 		t := l.tasks[giveUp.Batch]
@@ -49,6 +53,19 @@ func (l *loop) startTasks(ready *core.Ready) {
 		if delete(l.tasks, end.Batch); end.CutShort || len(l.cfg.Hooks) > 0 {
 			l.spawn(func() event { return t.end(end) })
 		}
+	}
+}
+
+// A job is a call that is ready to be made.
+type job struct {
+	task *task
+	call core.Call
+}
+
+// runThen keeps its goroutine for later jobs: a new one would grow its stack again.
+func (j job) runThen(more <-chan job) {
+	for ok := true; ok; j, ok = <-more {
+		j.task.call(j.call)
 	}
 }
 

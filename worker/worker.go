@@ -67,7 +67,8 @@ func New(id int, cfg Config, member source.Member) *Worker {
 // keeps its partitions until drained returns, and then calls leave. Run returns
 // when the calls that were cut short have.
 func (w *Worker) Run(stop, work context.Context, drained func(error), leave func()) {
-	l := &loop{Worker: w, stop: stop, work: work, timer: time.NewTimer(time.Hour)}
+	l := &loop{Worker: w, stop: stop, work: work, values: context.WithoutCancel(work), idle: make(chan job), timer: time.NewTimer(time.Hour)}
+	defer close(l.idle)
 	defer l.timer.Stop()
 	err := l.consume()
 	var leaving sync.WaitGroup

@@ -78,6 +78,7 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 	shows("/metrics", `kqbatch_head_age_seconds\{.*\} ([2-9]|\d\d)`)
 	shows("/metrics", `kqbatch_window_utilization_ratio\{.*\} 0\.003125\n`)
 	shows("/metrics", `kqbatch_partition_lag\{.*messaging_destination_name="`+topic+`",messaging_destination_partition_id="0"\} 5\n`)
+	shows("/metrics", `kqbatch_partition_held_seconds\{.*kqbatch_reason="slow_call".*messaging_destination_partition_id="0"\} ([3-9]|\d\d)`)
 
 	close(release)
 	shows("/healthz", "^200 ")

@@ -31,6 +31,9 @@ type Batch struct {
 	ticket *ordered.Ticket[*lease] // nil once it is set aside
 	parts  []part
 	cursor int // the part that was last looked up
+	// Most batches have one part, which then needs no allocation of its own.
+	onePart   [1]part
+	oneExtent [1]Extent
 
 	// Each unsettled message is in one of these. A batch that goes well has only runs.
 	runs    []Run    // in the first call, or to be settled when the batch has ended
@@ -109,7 +112,7 @@ func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
 	runs := joined(taken.Items)
 	n := Count(runs)
 	if b.runs == nil {
-		b.runs = slices.Clip(runs)
+		b.runs, b.parts, b.Extents = slices.Clip(runs), b.onePart[:0], b.oneExtent[:0]
 	} else {
 		b.runs = append(b.runs, runs...)
 	}

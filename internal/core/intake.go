@@ -15,7 +15,11 @@ type intake struct {
 	turns  []*lease // those with an inbox, next in turn first
 	queued []*lease // those that have admitted messages, and some that had
 	bytes  int
-	tier   tier // as the source last heard
+	// trickle is the part of bytes that came on Demand.Trickle. It has an eighth of
+	// BufferBytes to itself, so that backlogs do not keep a quiet partition waiting.
+	trickle   int
+	tier      tier // as the source last heard
+	trickling bool // the same
 	// admitted counts the messages that wait for a batch. Those of troubled leases
 	// count apart, so that they do not take the others' BufferLen.
 	admitted struct{ sound, troubled int }
@@ -30,7 +34,7 @@ const (
 	lowTier
 	aheadTier    // from a half: no reading ahead
 	troubledTier // from three quarters: nothing for a troubled lease
-	backlogTier  // from seven eighths: only for a lease that was at the end of its log
+	backlogTier  // from seven eighths: only a trickle, unless the lease is the only one
 	fullTier
 )
 
@@ -46,9 +50,6 @@ type block struct {
 	unsettled int       // the block's memory is held until this is 0
 }
 
-// Full reports whether BufferBytes keeps every block out.
-func (c *Core) Full() bool { return c.bytes >= c.cfg.BufferBytes }
-
 func (c *Core) memoryTier() tier {
 	t := fullTier
 	for free, part := c.cfg.BufferBytes-c.bytes, 0; t > lowTier && free > part; t-- {
@@ -62,14 +63,12 @@ func (c *Core) ceiling(l *lease) tier {
 	switch {
 	case len(c.leases) == 1:
 		return fullTier
-	case len(l.inbox) > 0:
+	case len(l.inbox) > 0, l.shed:
 		return aheadTier
 	case l.troubled():
 		return troubledTier
-	case l.lagging:
-		return backlogTier
 	}
-	return fullTier
+	return backlogTier
 }
 
 // ask tells the source what l needs, if that has changed.
@@ -83,6 +82,7 @@ func (c *Core) ask(l *lease) {
 	}
 	d.Held = l.troubled()
 	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0)
+	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
 	if d != l.demand {
 		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
 	}
@@ -121,7 +121,7 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 	}
 	held := &block{Block: b, lease: l, unsettled: b.Len()}
 	l.inbox, l.inboxed = append(l.inbox, held), l.inboxed+b.Len()
-	c.charge(l, b.Size())
+	c.chargeBlock(held, b.Size())
 	switch {
 	case len(l.inbox) > 1:
 	case quiet && !l.lagging && b.Len() < c.cfg.ChunkSize: // a trickle does not queue behind backlogs
@@ -135,6 +135,12 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 func (c *Core) charge(l *lease, bytes int) {
 	if !l.ended {
 		l.bytes, c.bytes = l.bytes+bytes, c.bytes+bytes
+	}
+}
+
+func (c *Core) chargeBlock(b *block, bytes int) {
+	if c.charge(b.lease, bytes); b.Trickle {
+		c.trickle += bytes
 	}
 }
 
@@ -221,7 +227,7 @@ func (c *Core) free(r Run) {
 
 func (c *Core) freeBlock(b *block, n int) {
 	if b.unsettled -= n; b.unsettled == 0 {
-		c.charge(b.lease, -b.Size())
+		c.chargeBlock(b, -b.Size())
 	}
 }
 

@@ -184,8 +184,9 @@ func (c *Core) stir(l *lease) {
 
 // review follows up the leases that have changed.
 func (c *Core) review() {
-	if tier := c.memoryTier(); tier != c.tier {
-		c.tier = tier
+	tier := c.memoryTier()
+	if trickling := tier >= backlogTier && len(c.leases) > 1 && c.trickle < c.cfg.BufferBytes/8; tier != c.tier || trickling != c.trickling {
+		c.tier, c.trickling = tier, trickling
 		for _, l := range c.leases {
 			c.ask(l)
 		}

@@ -48,11 +48,8 @@ const (
 
 type position = ordered.Position[*lease]
 
-// A claim is the last offset that a slot of the window has of one lease.
-type claim struct {
-	lease *lease
-	last  int64
-}
+// A claim is the offset to which a lease must be committed to give up a slot of the window.
+type claim = position
 
 type commitEntry struct {
 	lease  *lease
@@ -65,10 +62,11 @@ func (c *Core) enter(b *Batch) {
 	for _, r := range b.runs {
 		r.block.lease.cover(r.cover())
 	}
-	checkpoint, claims := make([]position, len(b.parts)), make([]claim, len(b.parts))
+	both := make([]position, 2*len(b.parts))
+	checkpoint, claims := both[:len(b.parts):len(b.parts)], both[len(b.parts):]
 	for i, p := range b.parts {
 		l, last := p.lease, b.Extents[i].Last
-		checkpoint[i], claims[i] = position{Partition: l, Offset: l.frontier}, claim{l, last}
+		checkpoint[i], claims[i] = position{Partition: l, Offset: l.frontier}, claim{Partition: l, Offset: last + 1}
 		l.top, l.slots = max(l.top, last+1), l.slots+1
 	}
 	c.dispatches++
@@ -253,8 +251,8 @@ func (c *Core) freeSlots() {
 	kept := c.window[:0]
 	for _, claims := range c.window {
 		claims = slices.DeleteFunc(claims, func(cl claim) bool {
-			passed := cl.lease.committed > cl.last || cl.lease.ended
-			cl.lease.slots -= count(passed)
+			passed := cl.Partition.committed >= cl.Offset || cl.Partition.ended
+			cl.Partition.slots -= count(passed)
 			return passed
 		})
 		if len(claims) > 0 {

@@ -14,32 +14,40 @@ const corruptPause = 500 * time.Millisecond
 func (f *Fetcher) decode(ctx context.Context) {
 	decoder := record.NewDecoder(f.cfg.BatchLimit)
 	for {
-		p, item, stream, from := f.nextTurn(ctx)
+		p, t := f.nextTurn(ctx)
 		if p == nil {
 			return
 		}
-		block, err := item.reset, error(nil)
+		block, err := t.reset, error(nil)
 		if block == nil {
-			block, err = decoder.Decode(item.chunk, from)
+			block, err = decoder.Decode(t.chunk, t.at)
 		}
 		if err != nil {
 			f.log.Retrying("a record batch is corrupt; its partition waits there", err)
 		}
-		block.Stream = stream
+		block.Stream, block.Trickle = t.stream, t.trickle
 		reached := block.Span.To // the block is the worker's once it is sent
-		if block.Reset || reached > from {
+		if block.Reset || reached > t.at {
 			select {
 			case f.blocks <- block:
 			case <-ctx.Done():
 				return
 			}
 		}
-		f.endTurn(ctx, p, stream, reached, err)
+		f.endTurn(ctx, p, t.stream, reached, err)
 	}
 }
 
+// A turn is what a decoder needs of a partition, copied under the lock.
+type turn struct {
+	queued
+	stream  uint64
+	at      int64
+	trickle bool
+}
+
 // nextTurn waits for a partition to decode. It returns nil when ctx ends.
-func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, item queued, stream uint64, from int64) {
+func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, t turn) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for ctx.Err() == nil {
@@ -50,10 +58,10 @@ func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, item queued, stre
 		p, f.turns = f.turns[0], f.turns[1:]
 		if p.inTurn = false; p.decodable() {
 			p.decoding = true
-			return p, p.queue[0], p.stream, p.decodeAt
+			return p, turn{p.queue[0], p.stream, p.decodeAt, !p.wanted}
 		}
 	}
-	return nil, queued{}, 0, 0
+	return nil, turn{}
 }
 
 func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reached int64, err error) {

@@ -18,7 +18,10 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-const maxDecoders = 4
+const (
+	maxDecoders  = 4
+	trickleBytes = 256 << 10
+)
 
 // Config is the same for every generation.
 type Config struct {
@@ -58,9 +61,9 @@ type partition struct {
 	id     record.Partition
 	leader int32
 
-	stream           uint64 // as in the last source.Demand
-	wanted, held     bool
-	inTurn, decoding bool
+	stream                uint64 // as in the last source.Demand
+	wanted, trickle, held bool
+	inTurn, decoding      bool
 
 	fetchAt  int64 // the end of what is queued
 	decodeAt int64 // the end of what the worker has been given
@@ -68,6 +71,7 @@ type partition struct {
 	bytes    int // in queue
 
 	lagging bool   // its last answer left records
+	trimmed bool   // it is not fetched again until it is starved, or that would never end
 	largest int    // record batch seen lately
 	served  uint64 // the last response that had records for it
 	end     int64
@@ -140,7 +144,7 @@ func (f *Fetcher) Demand(demands []source.Demand) {
 			p.stream, p.fetchAt, p.decodeAt = d.Stream, d.From, d.From
 			p.queue, p.bytes, p.lagging = nil, 0, d.From < p.end
 		}
-		p.wanted, p.held = d.Wanted, d.Held
+		p.wanted, p.trickle, p.held = d.Wanted, d.Trickle, d.Held
 		if f.offer(p); p.starved() || p.held {
 			f.canFetch.Broadcast()
 		}
@@ -174,7 +178,12 @@ func (f *Fetcher) push(p *partition, item queued) {
 	f.offer(p)
 }
 
-func (p *partition) decodable() bool { return p.wanted && len(p.queue) > 0 && !p.decoding }
+// hasRoom reports whether the worker would take p's next block.
+func (p *partition) hasRoom() bool {
+	return p.wanted || p.trickle && !p.lagging && p.bytes <= trickleBytes
+}
+
+func (p *partition) decodable() bool { return p.hasRoom() && len(p.queue) > 0 && !p.decoding }
 
 // offer gives p a turn with a decoder, if it can use one. The caller holds f.mu.
 func (f *Fetcher) offer(p *partition) {

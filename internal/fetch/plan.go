@@ -13,7 +13,7 @@ import (
 const peekPeriod = 100 * time.Millisecond
 
 // starved reports whether the worker is waiting for p's next block to be fetched.
-func (p *partition) starved() bool { return p.wanted && len(p.queue) == 0 }
+func (p *partition) starved() bool { return p.hasRoom() && len(p.queue) == 0 }
 
 // plan waits until there is something to ask of a broker, and returns the request.
 // It returns nil when ctx ends. last is when the previous one was made.
@@ -47,7 +47,7 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*fetc
 		for _, p := range led {
 			switch room := 2*size - queued; {
 			case p.resting:
-			case queued <= size && p.bytes <= share && (!p.held || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
+			case queued <= size && p.bytes <= share && (!p.held && !p.trimmed || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
 				asked, urgent = append(asked, p), urgent || p.lagging
 			case !p.held || p.wanted:
 				waiting = true
@@ -77,7 +77,7 @@ func makeRoom(led []*partition, size, share int) (queued int) {
 	for _, p := range led {
 		queued += p.bytes
 	}
-	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && (p.lagging || queued > 2*size) }) {
+	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && !p.resting && (p.lagging || queued > 2*size) }) {
 		return queued
 	}
 	for _, p := range led {
@@ -100,7 +100,7 @@ func (p *partition) trim(bytes, items int) {
 	}
 	for n := len(p.queue); n > items && p.bytes > bytes && p.queue[n-1].chunk != nil; n-- {
 		p.bytes, p.fetchAt, p.lagging = p.bytes-p.queue[n-1].chunk.Size(), max(p.queue[n-1].from, p.decodeAt), true
-		p.queue = slices.Delete(p.queue, n-1, n)
+		p.queue, p.trimmed = slices.Delete(p.queue, n-1, n), true
 	}
 }
 

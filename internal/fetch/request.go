@@ -127,7 +127,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 	for _, chunk := range res.chunks {
 		p.bytes += chunk.Size()
 		f.push(p, queued{chunk: chunk, from: p.fetchAt})
-		p.fetchAt, p.served = chunk.Next(), f.responses
+		p.fetchAt, p.served, p.trimmed = chunk.Next(), f.responses, false
 	}
 	// It may have got nothing only because the response was full.
 	p.lagging = res.err == nil && res.Readable > p.fetchAt && (res.Largest > 0 || crowded)

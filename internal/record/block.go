@@ -49,6 +49,7 @@ type Block struct {
 	HighWaterMark int64
 	Readable      int64  // how far a fetch could have gone, at its isolation level
 	Stream        uint64 // see source.Demand
+	Trickle       bool   // it was sent on Demand.Trickle alone
 
 	data    []byte
 	entries []entry

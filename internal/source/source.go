@@ -69,10 +69,11 @@ type Demand struct {
 	Partition record.Partition
 	// Stream is 0 to stop fetching. A new number starts afresh at From, and the
 	// blocks carry it.
-	Stream uint64
-	From   int64
-	Wanted bool // there is room for a block
-	Held   bool // it may stay so for long: drop its prefetch if others need the room
+	Stream  uint64
+	From    int64
+	Wanted  bool // there is room for a block
+	Trickle bool // there is room for one if it is small, and the partition has no backlog
+	Held    bool // it may stay so for long: drop its prefetch if others need the room
 }
 
 // Status is the broker side's part of a worker's statistics and health.

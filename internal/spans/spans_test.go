@@ -25,6 +25,11 @@ func TestSetAgreesWithABitmap(t *testing.T) {
 					model[i] = true
 				}
 			},
+			"remove": func(*rapid.T) {
+				span := draw(9)
+				set.Remove(span)
+				clear(model[span.From:span.To])
+			},
 			"clip": func(*rapid.T) {
 				span := draw(60)
 				set.Clip(span)

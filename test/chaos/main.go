@@ -31,11 +31,12 @@ const (
 	chunkSize    = 20
 	window       = 256
 	session      = 2 * time.Second
+	startTime    = 10 * time.Second // for the first consumers to join
 )
 
 type options struct {
 	seed                              uint64
-	duration                          time.Duration
+	duration, stuck                   time.Duration
 	messages                          int
 	kills, brokerKills, freezes, cuts int
 	mode, skip                        string
@@ -46,6 +47,7 @@ type options struct {
 func parse() (o options, err error) {
 	flag.Uint64Var(&o.seed, "seed", 1, "seed of the schedule and of the sink's faults")
 	flag.DurationVar(&o.duration, "duration", 8*time.Minute, "time over which messages and faults are spread, an hour at most")
+	flag.DurationVar(&o.stuck, "stuck", 20*time.Second, "time at the start in which the only fault is that the sink refuses partition 0; it does so for as long again")
 	flag.IntVar(&o.messages, "messages", 1_000_000, "messages to produce")
 	flag.IntVar(&o.kills, "kills", 100, "consumer SIGKILLs")
 	flag.IntVar(&o.brokerKills, "broker-kills", 10, "broker SIGKILLs: a partition's leader and the coordinator in turn")
@@ -66,6 +68,8 @@ func parse() (o options, err error) {
 		return o, errors.New("-ordering, -mode or -skip has a value that -help does not list")
 	case o.duration <= 0 || o.duration > time.Hour || o.messages < 1 || o.messages > 20_000_000:
 		return o, errors.New("want a -duration up to 1h and 1 to 20000000 -messages")
+	case o.stuck < 0 || 2*o.stuck > o.duration:
+		return o, errors.New("want -stuck from 0 to half of -duration")
 	}
 	return o, nil
 }
@@ -95,6 +99,7 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("commits:        %d checked, %d ahead of the ledger\n", report.Commits, report.Violations[check.NoLoss])
 	fmt.Printf("regressions:    %d, and %d commits that landed late\n", report.Violations[check.NoRegression], report.LateCommits)
 	fmt.Printf("order:          %d out of order, %d overlapping\n", report.Violations[check.LaneOrder], report.Violations[check.LaneOverlap])
+	fmt.Printf("isolation:      %d of %d messages were held back by a stuck partition\n", report.Violations[check.Isolation], report.Isolated)
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
 	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
 	fmt.Printf("longest stall:  %v, of any one partition\n", report.LongestStall.Round(100*time.Millisecond))

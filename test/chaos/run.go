@@ -76,12 +76,13 @@ func run(ctx context.Context, o options) (err error) {
 func (r *chaos) rules() check.Rules {
 	rules := check.Rules{Lanes: sink.Lanes(r.ordering), Window: window * chunkSize, Complete: true, Fenced: r.freezes == 0}
 	if r.ordering == kqbatch.ByKey {
-		rules.Window += 2 * chunkSize
+		rules.Window += chunkSize
 	}
 	return rules
 }
 
 func (r *chaos) play(ctx context.Context) error {
+	r.sink.StuckUntil = time.Now().Add(startTime + 2*r.stuck)
 	for slot := range r.live {
 		if err := r.start(slot); err != nil {
 			return err
@@ -93,6 +94,9 @@ func (r *chaos) play(ctx context.Context) error {
 	r.began = time.Now()
 	tracks, tracksCtx := errgroup.WithContext(ctx)
 	tracks.Go(func() error { return r.produce(tracksCtx) })
+	if sleep(ctx, r.stuck) && r.stuck > 0 && r.mode != "clamped" { // the first three are not clamped in mixed mode
+		r.history.Isolated(check.Partition{Topic: topic}, r.stuck/2)
+	}
 	tracks.Go(func() error { return r.strikeConsumers(tracksCtx) })
 	tracks.Go(func() error { return r.strikeBrokers(tracksCtx) })
 	if err := tracks.Wait(); err != nil {
@@ -144,9 +148,12 @@ func (r *chaos) start(slot int) (err error) {
 	return err
 }
 
-// at waits until i of n parts of the run's duration have passed.
-func (r *chaos) at(ctx context.Context, i, n int) bool {
-	return sleep(ctx, time.Until(r.began.Add(r.duration/time.Duration(n)*time.Duration(i))))
+// at waits until i of n parts of the time for faults have passed.
+func (r *chaos) at(ctx context.Context, i, n int) bool { return r.after(ctx, r.stuck, i, n) }
+
+// after waits until i of n parts of the run's duration, from skip on, have passed.
+func (r *chaos) after(ctx context.Context, skip time.Duration, i, n int) bool {
+	return sleep(ctx, time.Until(r.began.Add(skip+(r.duration-skip)/time.Duration(n)*time.Duration(i))))
 }
 
 func (r *chaos) produce(ctx context.Context) error {
@@ -156,7 +163,7 @@ func (r *chaos) produce(ctx context.Context) error {
 		once    sync.Once
 		failure error
 	)
-	for i := 0; i < r.messages && (i%burst > 0 || r.at(ctx, i, r.messages)); i++ {
+	for i := 0; i < r.messages && (i%burst > 0 || r.after(ctx, 0, i, r.messages)); i++ {
 		r.client.Produce(ctx, &kgo.Record{Key: fmt.Append(nil, dice.IntN(5000)), Value: fmt.Append(nil, i)}, func(record *kgo.Record, err error) {
 			if err != nil {
 				once.Do(func() { failure = fmt.Errorf("producing: %w", err) })

@@ -69,6 +69,7 @@ type History struct {
 	mu      sync.Mutex
 	events  []event
 	log     map[Ref][]byte
+	written map[Ref]time.Time
 	settled map[Ref]bool
 }
 
@@ -84,9 +85,16 @@ func (h *History) Produced(ref Ref, key []byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.log == nil {
-		h.log = map[Ref][]byte{}
+		h.log, h.written = map[Ref][]byte{}, map[Ref]time.Time{}
 	}
-	h.log[ref] = key
+	h.log[ref], h.written[ref] = key, time.Now()
+}
+
+// Isolated records that one partition is stuck, and that nothing else has gone
+// wrong for at least d. By now the others must be committed past every message
+// that was produced more than d ago.
+func (h *History) Isolated(stuck Partition, d time.Duration) {
+	h.add(func(r *replay) { r.isolated(stuck, h.written, r.now.Add(-d)) })
 }
 
 // Seeded records an offset that something other than a consumer has stored.

@@ -234,6 +234,17 @@ func (r *replay) settle(refs []Ref, cutShort bool) {
 	}
 }
 
+func (r *replay) isolated(stuck Partition, written map[Ref]time.Time, before time.Time) {
+	for ref, at := range written {
+		if ref.Partition == stuck || !at.Before(before) {
+			continue
+		}
+		if r.Isolated++; r.partitions[ref.Partition].stored <= ref.Offset {
+			r.violate(Isolation, "%v is not committed after %v, while %v is stuck", ref, r.now.Sub(at), stuck)
+		}
+	}
+}
+
 func (r *replay) conclude() {
 	for _, t := range r.turns {
 		if t.open > 0 {

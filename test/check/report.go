@@ -11,13 +11,14 @@ import (
 // A Guarantee is something that a run can violate.
 type Guarantee string
 
-// The five guarantees, and what Ordering and the start positions promise.
+// The guarantees, and what Ordering and the start positions promise.
 const (
 	NoLoss       Guarantee = "no loss"
 	NoRegression Guarantee = "no regression"
 	Progress     Guarantee = "progress"
 	HandOver     Guarantee = "clean hand-over"
 	Bounds       Guarantee = "bounds"
+	Isolation    Guarantee = "isolation"
 	Pinned       Guarantee = "start position"
 	Batches      Guarantee = "batches"
 	LaneOrder    Guarantee = "lane order"
@@ -57,6 +58,7 @@ type Report struct {
 	Produced, Lost, Repeated int
 	Commits, LateCommits     int // LateCommits set a stored offset back
 	Unclean                  int // generations that ended with begun messages uncommitted
+	Isolated                 int // messages that had to get past a stuck partition
 	WidestWindow             int
 	LongestStall             time.Duration // between two settled messages of a partition
 

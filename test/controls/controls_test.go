@@ -1,6 +1,7 @@
 // Package controls shows that the checkers can fail. Each control compiles the
 // library with one fault, through an overlay that leaves the source untouched,
-// and expects the simulation to name the guarantee that the fault breaks.
+// and expects the simulation, or the core's model, to name
+// the guarantee that the fault breaks.
 package controls
 
 import (
@@ -16,30 +17,38 @@ import (
 	"github.com/kqbatch/kqbatch/test/check"
 )
 
+// The tests that a control can be run against.
+const (
+	simulation = "../sim"
+	coreModel  = "../../internal/core"
+)
+
 var controls = map[string]struct {
-	violates       check.Guarantee
-	file, old, new string
+	violates             check.Guarantee
+	test, file, old, new string
 }{
-	"commit in completion order": {check.NoLoss,
+	"commit in completion order": {check.NoLoss, simulation,
 		"ordered/queue.go", "if t.seq != q.head {", "if false {"},
-	"commit regardless of generation": {check.NoRegression,
-		"worker/generation.go", "	if b.g != g {\n", `	if b.g != g {
-		for _, e := range b.extents {
-			_ = g.src.Commit(g.work, []source.Position{{Partition: e.partition.id, Offset: e.partition.due}})
-		}
-`},
-	"last is not pinned": {check.Pinned,
-		"internal/group/start.go", "err = g.Commit(g.live, unsent)", "err = nil"},
-	"leave without the last commit": {check.HandOver,
-		"worker/drain.go", "	case g.ledger.idle():\n", "	case true:\n"},
-	"no window": {check.Bounds,
-		"worker/generation.go", "if !g.ledger.windowFull() {", "if true {"},
-	"markers earn no commit": {check.Progress,
-		"worker/ledger.go", "p.frontier > before {", "p.frontier < before {"},
-	"lanes are never busy": {check.LaneOrder,
+	"no holds": {check.NoLoss, simulation,
+		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
+	"no holds, in the core": {check.NoLoss, coreModel,
+		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
+	"a late lease commits": {check.NoRegression, coreModel,
+		"internal/core/ledger.go", "func(l *lease) bool { return l.ended }", "func(l *lease) bool { return false }"},
+	"nothing is set aside": {check.Isolation, simulation,
+		"internal/core/ledger.go", "if b.ticket == nil {\n\t\treturn", "if b.ticket == nil || b.state != over && !b.leaving() {\n\t\treturn"},
+	"last is not pinned": {check.Pinned, simulation,
+		"internal/group/start.go", "s.Commit(s.live, positions)", "make([]source.CommitResult, len(positions))"},
+	"leave without the last commit": {check.HandOver, simulation,
+		"internal/core/drain.go", "if !working && !committing ||", "if !working ||"},
+	"no window": {check.Bounds, simulation,
+		"internal/core/cut.go", "case !c.hasSlot(l):", "case false:"},
+	"markers earn no commit": {check.Progress, simulation,
+		"internal/core/ledger.go", "l.frontier > before {", "l.frontier < before {"},
+	"lanes are never busy": {check.LaneOrder, simulation,
 		"accumulator/pick.go", "return !busy", "return !busy || true"},
-	"store dispatched ranges as settled": {check.NoLoss,
-		"worker/ledger.go", "		p.waiting -= r.len()\n", "		p.waiting -= r.len()\n		if p.finished != nil {\n			p.finished.settled.Add(r.cover())\n		}\n"},
+	"store dispatched ranges as settled": {check.NoLoss, simulation,
+		"internal/core/ledger.go", "r.block.lease.cover(r.cover())\n", "r.block.lease.cover(r.cover())\nif f := r.block.lease.finished; f != nil {\nf.settled.Add(r.cover())\n}\n"},
 }
 
 func TestEachFaultIsCaught(t *testing.T) {
@@ -61,8 +70,12 @@ func TestEachFaultIsCaught(t *testing.T) {
 			require.NoError(t, err)
 			require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), overlay, 0o600))
 
-			out, err := exec.Command("go", "test", "-vet=off", "-overlay", filepath.Join(dir, "overlay.json"), "../sim", "-run", "TestSchedules",
-				"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile", "-only", `violated "`+string(control.violates)).CombinedOutput()
+			args := []string{"test", "-vet=off", "-overlay", filepath.Join(dir, "overlay.json"), control.test, "-run", "TestSchedules",
+				"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile"}
+			if control.test == simulation {
+				args = append(args, "-only", `violated "`+string(control.violates))
+			}
+			out, err := exec.Command("go", args...).CombinedOutput()
 			require.Error(t, err, "the fault went unnoticed")
 			require.Contains(t, string(out), `violated "`+string(control.violates)+`"`)
 		})

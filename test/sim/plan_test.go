@@ -55,6 +55,7 @@ type step struct {
 type plan struct {
 	Mode       string
 	Graceful   bool
+	Stuck      bool // one partition is, from the start until after the first steps
 	Partitions int
 	Keys       int
 	BufferLen  int
@@ -95,6 +96,7 @@ func drawPlan(t *rapid.T) plan {
 		BufferBytes:  rapid.SampledFrom([]int{0, 600, 5000}).Draw(t, "bytes"),
 		MaxRetry:     rapid.SampledFrom([]int{kqbatch.RetryForever, 0, 2}).Draw(t, "retries"),
 		Ordering:     kqbatch.Ordering(rapid.IntRange(0, 2).Draw(t, "ordering")),
+		BatchBy:      kqbatch.BatchBy(rapid.IntRange(0, 2).Draw(t, "batch by")),
 		SkipFinished: rapid.Bool().Draw(t, "skip"),
 	}
 	p.Sink = sink.Plan{
@@ -111,6 +113,12 @@ func drawPlan(t *rapid.T) plan {
 		p.Sink.Errors, p.Sink.Panics, p.Sink.Partial = chance(t, "errors", 0.3), chance(t, "panics", 0.1), chance(t, "partial", 0.1)
 		p.Sink.Deaf = rapid.Bool().Draw(t, "deaf")
 		p.Config.ProcessTimeout = millis(t, "timeout", 0, 1000)
+	}
+	if p.Stuck = !p.Graceful && p.Mode != "clamped" && rapid.IntRange(0, 3).Draw(t, "stuck") == 3; p.Stuck {
+		// Within the limits of the guarantee, and with no call that is slow for a reason of its own.
+		p.Partitions, p.Config.CommitWindow, p.Config.BufferBytes = max(p.Partitions, 2), 8*p.Config.Processors, 0
+		p.Config.MaxRetry, p.Sink.Stragglers, p.Sink.Panics, p.Sink.Errors = kqbatch.RetryForever, 0, 0, min(p.Sink.Errors, 0.06)
+		p.Sink.StuckWhole = p.Config.BatchBy == kqbatch.PerPartition
 	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 		return step{

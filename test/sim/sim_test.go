@@ -50,7 +50,7 @@ func TestSchedules(t *testing.T) {
 		tally["commits"] += report.Commits
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
-		for name, on := range map[string]bool{"graceful": p.Graceful, "SkipFinished": p.Config.SkipFinished} {
+		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "SkipFinished": p.Config.SkipFinished} {
 			if on {
 				tally[name]++
 			}
@@ -59,15 +59,29 @@ func TestSchedules(t *testing.T) {
 	t.Log(tally)
 }
 
+// isolationTime is enough for the slowest configuration to work off the partitions beside a stuck one.
+const isolationTime = time.Minute
+
 func run(p plan, log io.Writer) (report check.Report, err error) {
 	w := newWorld(p, log)
 	defer w.close()
 	w.placeLeaders(0)
 	w.write(w.producer, 0, 15, p.Config.Offset == "first")
+	if p.Stuck {
+		w.Sink.StuckUntil = time.Now().Add(isolationTime + 20*time.Second)
+	}
 	first := w.join(p.Config.SkipFinished)
 	// From the moment a consumer says that it has the partitions, "last" is fixed.
 	if p.Config.Offset == "last" && !within(time.Minute, func() bool { return len(first.Stats().Partitions) == p.Partitions }) {
 		return report, errors.New("the first consumer never had every partition")
+	}
+	if p.Stuck {
+		for i := range 3 * p.Partitions {
+			w.write(w.producer, i, 30, true)
+			time.Sleep(300 * time.Millisecond)
+		}
+		time.Sleep(isolationTime)
+		w.history.Isolated(check.Partition{Topic: topic}, isolationTime)
 	}
 	for _, s := range p.Steps {
 		time.Sleep(s.After)
@@ -107,7 +121,7 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	if p.Mode == "clamped" {
 		window = 1
 	} else if p.Config.Ordering == kqbatch.ByKey {
-		window += 2
+		window++
 	}
 	return w.history.Check(check.Rules{
 		Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,

@@ -26,6 +26,12 @@ type Plan struct {
 	Deaf              bool // ignore the context
 	HoldFirst         bool // never finish the batch with offset 0
 
+	// Until StuckUntil, the sink refuses every message of partition Stuck: by name,
+	// or with StuckWhole by failing any call that has one.
+	Stuck      int
+	StuckUntil time.Time
+	StuckWhole bool
+
 	Errors, Panics float64 // for each call
 	Partial        float64 // for each message: a passing failure in a BatchError
 	Poison         float64 // for each message: a failure on every attempt
@@ -126,7 +132,10 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		return ctx.Err()
 	}
 	poisoned := func(ref check.Ref) bool { return s.Poison > 0 && s.dice(ref, 0).Float64() < s.Poison }
+	stuck := func(m kafka.Message) bool { return m.Partition == s.Stuck && time.Now().Before(s.StuckUntil) }
 	switch {
+	case s.StuckWhole && slices.ContainsFunc(msgs, stuck):
+		return errPassing
 	case chance(s.Panics):
 		panic("a planned panic")
 	case chance(s.Errors):
@@ -146,7 +155,7 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		case poisoned(refs[i]):
 			failures.Add(m, errPoison)
 			broken[l] = ordered
-		case chance(s.Partial):
+		case stuck(m), chance(s.Partial):
 			failures.Add(m, errPassing)
 			broken[l] = ordered
 		case !broken[l]: // what follows a failure in its lane is not settled: it must come again

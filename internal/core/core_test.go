@@ -1,0 +1,243 @@
+package core
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
+)
+
+const plenty = 1 << 20
+
+func drawPlan(t *rapid.T) plan {
+	one := func(label string, choices ...int) int { return rapid.SampledFrom(choices).Draw(t, label) }
+	mode := one("mode", 0, 0, 1, 2)
+	p := plan{Config: Config{
+		Eager: mode != 1, Clamped: mode == 2, SkipFinished: one("skip", 0, 1) == 1, AwaitEnd: one("hooks", 0, 1) == 1,
+		Order: resume.Order(one("order", 0, 1, 2)), Scope: Scope(one("scope", 0, 1, 2)),
+		ChunkSize: one("chunk", 3, 1, 5), ChunkBytes: one("chunk bytes", 0, 4), Processors: one("processors", 4, 1, 2),
+		BufferLen: one("buffer", 12, 2, 40), BufferBytes: one("bytes", plenty, plenty, 3000, 100), Window: one("window", 16, 16, 1, 2, 5),
+		MaxRetry: one("retries", -1, 0, 2), MaxBad: one("bisect", 0, 1, 9), PanicAsError: one("panics", 0, 1) == 1,
+		FlushInterval: 500 * time.Millisecond, StallTimeout: time.Minute, DrainTimeout: 3 * time.Second, CommitGrace: time.Second,
+	}}
+	if p.Clamped {
+		p.Processors, p.Window = 1, 1
+	}
+	for _, bits := range rapid.SliceOfN(rapid.Uint64(), 1, 4).Draw(t, "logs") {
+		log := make([]byte, 6+bits%27)
+		for i := range log {
+			bits = bits*6364136223846793005 + 1442695040888963407
+			log[i] = "aaabcd- "[bits>>61]
+		}
+		p.Logs = append(p.Logs, string(log))
+	}
+	p.Choices = rapid.SliceOfN(rapid.Uint32(), 40, 160).Draw(t, "choices")
+	return p
+}
+
+// play makes one thing happen.
+func (w *world) play(choice uint32) {
+	what, which, bits := choice>>26, int(choice>>18&0xff), choice>>4
+	partition := which % len(w.Logs)
+	switch {
+	case what < 17:
+		if w.open(partition); w.tenures[partition].demand.Wanted {
+			w.fetch(partition, 1+int(bits%9))
+		}
+	case what < 45 && len(w.steps) > 0:
+		results := []Result{{}, {}, {}, {}, {Fault: Fault{Err: errSink}}, {Fault: Fault{errSink, true}}, {Fault: Fault{Err: errSink}, Panicked: true}, {NotCalled: true}}
+		i := which % len(w.steps)
+		if res := int(bits % 10); res < len(results) && (w.steps[i].state == calling || res < 5) {
+			w.answer(i, results[res], nil)
+			break
+		}
+		w.answer(i, Result{}, func(k int, _ message) Fault { return []Fault{{}, {}, {Err: errSink}, {errSink, true}}[bits>>(4+2*k)&3] })
+	case what < 52:
+		w.acknowledge(0)
+	case what < 54:
+		w.acknowledge(bits)
+	case what < 59:
+		w.now = w.now.Add([]time.Duration{10, 300, 1100, 4000}[bits%4] * time.Millisecond)
+	case what == 59:
+		w.core.SetPaused(bits%3 == 0)
+	case what == 60:
+		w.reset(partition)
+	case what == 61:
+		w.draining = true
+		w.core.Revoke(w.now, []record.Partition{w.stored[partition].Partition, w.stored[0].Partition})
+	case what == 62:
+		w.draining = true
+		w.core.Stop(w.now, time.Time{}, time.Time{})
+	case what == 63 && bits%2 == 0:
+		for _, t := range w.tenures {
+			t.live = false
+		}
+		w.core.Lose()
+	}
+	w.advance()
+}
+
+// settleDown answers everything, and lets time pass only when the core asks for
+// that, until the partitions from first on are committed to their ends.
+func (w *world) settleDown(guarantee string, first int, fault func(int, message) Fault) {
+	for range 2000 {
+		acted, behind := w.acknowledge(0), false
+		for i, t := range w.tenures {
+			if !t.live && !w.draining {
+				w.open(i)
+				acted = true
+			}
+			acted = w.fetch(i, 7) || acted
+			behind = behind || i >= first && w.stored[i].Offset < int64(len(w.Logs[i]))
+		}
+		if !behind {
+			return
+		}
+		if len(w.steps) > 0 {
+			w.answer(0, Result{}, fault)
+		} else if at, ok := w.core.Deadline(); !acted && ok {
+			w.now = at
+		} else if !acted && w.core.waived { // a panic earns no commit of its own
+			w.core.queue.Skip()
+			w.core.waived = false
+		} else if !acted {
+			break
+		}
+		w.advance()
+	}
+	broken(guarantee, "the commits stay at %v", w.stored)
+}
+
+func run(p plan) *world {
+	w := newWorld(p)
+	for _, choice := range p.Choices {
+		w.play(choice * 0x9e3779b1) // rapid favours small numbers
+	}
+	w.core.SetPaused(false)
+	w.advance()
+	w.settleDown("progress", 0, nil)
+	return w
+}
+
+// `make soak` runs 100,000 of these.
+func TestSchedules(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) { run(drawPlan(t)) })
+}
+
+func TestOneSeedGivesOneRun(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		p := drawPlan(t)
+		require.Equal(t, run(p).effects, run(p).effects)
+	})
+}
+
+func failsFor(stuck func(message) bool) func(int, message) Fault {
+	return func(_ int, m message) Fault {
+		if stuck(m) {
+			return Fault{Err: errSink}
+		}
+		return Fault{}
+	}
+}
+
+func TestAPartitionThatFailsForEverHoldsOnlyItself(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		p := drawPlan(t)
+		p.Clamped, p.MaxRetry, p.BufferBytes, p.Window = false, -1, plenty, 4*p.Processors
+		newWorld(p).settleDown("isolation", 1, failsFor(func(m message) bool { return m.id.ID == 0 }))
+	})
+}
+
+func backlogs(partitions int, change func(*Config)) *world {
+	cfg := Config{
+		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1,
+		FlushInterval: time.Second, StallTimeout: time.Hour, DrainTimeout: time.Minute,
+	}
+	change(&cfg)
+	w := newWorld(plan{Config: cfg, Logs: slices.Repeat([]string{"abcdefghijklmnopqrstuvwxyzabcdefghijklmn"}, partitions)})
+	for i := range partitions {
+		w.open(i)
+	}
+	w.advance()
+	return w
+}
+
+func (w *world) fetchAll(partitions ...int) {
+	for _, i := range partitions {
+		for w.fetch(i, 10) {
+			w.advance()
+		}
+	}
+}
+
+func (w *world) pass(d time.Duration) {
+	w.now = w.now.Add(d)
+	w.advance()
+}
+
+func TestAnOutageSpendsTheAttemptsOfOnlyProcessorsBatches(t *testing.T) {
+	w := backlogs(12, func(c *Config) { c.MaxRetry = 2 })
+	w.fetchAll(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)
+	givenUp, probed := 0, map[int32]bool{}
+	for range 31 { // the pauses are 300 ms, so this is 5 rounds
+		for len(w.steps) > 0 {
+			s, res := w.steps[0], Result{}
+			if givenUp += count(s.state == givingUp); s.state == calling {
+				res.Err, probed[s.messages[0].id.ID] = errSink, true
+			}
+			w.answer(0, res, nil)
+			w.advance()
+		}
+		w.pass(100 * time.Millisecond)
+	}
+	assert.InDelta(t, 5*w.Processors, givenUp, float64(w.Processors))
+	assert.Len(t, probed, 12)
+}
+
+func TestAPartitionThatHangsFromTheStartKeepsOnlyItsShare(t *testing.T) {
+	w := backlogs(2, func(*Config) {})
+	w.fetchAll(0)
+	assert.Len(t, w.steps, 2, "the other's first fetch may be on its way")
+	w.pass(warmUp)
+	assert.Len(t, w.steps, 4, "it has no rival")
+}
+
+func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
+	for left, want := range map[time.Duration]int{600 * time.Millisecond: 0, 800 * time.Millisecond: 1} {
+		w := backlogs(1, func(c *Config) { c.Processors = 1 })
+		w.fetchAll(0)
+		w.core.Stop(w.now, w.now.Add(700*time.Millisecond+left), time.Time{})
+		w.pass(700 * time.Millisecond)
+		w.answer(0, Result{}, nil)
+		w.advance()
+		assert.Len(t, w.steps, want, "with %v left", left)
+	}
+}
+
+func TestAHeldPartitionGivesBackWhatItHasNotDispatched(t *testing.T) {
+	w := backlogs(2, func(c *Config) { c.Order, c.BufferBytes, c.BufferLen = resume.ByKey, 8000, 40 })
+	w.fetchAll(0)
+	require.GreaterOrEqual(t, w.core.bytes, 8000*7/8)
+	first := w.tenures[0].demand.Stream
+	w.settleDown("isolation", 1, failsFor(func(m message) bool { return m.id.ID == 0 }))
+	assert.NotEqual(t, first, w.tenures[0].demand.Stream, "it fetches them again")
+	w.settleDown("progress", 0, nil)
+}
+
+func TestTheViewSaysWhichPartitionIsHeldSinceWhenAndWhy(t *testing.T) {
+	w := backlogs(3, func(c *Config) { c.Order = resume.ByPartition })
+	began := w.now
+	w.fetchAll(0, 1)
+	w.answer(0, Result{Fault: Fault{Err: errSink}}, nil)
+	w.pass(heldAge)
+	leases := w.core.View(w.now).Leases
+	assert.Equal(t, &Held{leases[0].Partition, 0, began, Retrying, errSink}, leases[0].Held)
+	assert.Equal(t, &Held{leases[1].Partition, 0, began, SlowCall, nil}, leases[1].Held)
+	assert.Nil(t, leases[2].Held)
+}

@@ -1,0 +1,281 @@
+package core
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/spans"
+	"github.com/kqbatch/kqbatch/internal/wire"
+)
+
+var (
+	errSink    = errors.New("the sink is down")
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+)
+
+// A plan fixes a run. Each character of a log is an offset: a key, '-' for a nil
+// key, or ' ' for no message.
+type plan struct {
+	Config
+	Logs    []string
+	Choices []uint32
+}
+
+// A tenure is the naive model of a lease: one flag for each offset.
+type tenure struct {
+	id             record.Partition
+	log            string
+	settled, begun []bool
+	live           bool
+	demand         source.Demand
+	sent, next     int64
+	committed      int64
+}
+
+type message struct {
+	*tenure
+	offset int64
+}
+
+type lane struct {
+	id  record.Partition
+	key byte
+}
+
+// A step is an effect that has not been answered.
+type step struct {
+	batch     *Batch
+	state     state
+	messages  []message
+	cancelled bool
+}
+
+// A world plays the broker, the sink and the edge, and learns only from effects.
+type world struct {
+	plan
+	core     *Core
+	now      time.Time
+	stored   []source.Position
+	tenures  []*tenure // the latest of each partition
+	steps    []*step
+	owners   map[*Batch][]*tenure
+	commit   []source.Position
+	senders  []*tenure
+	draining bool
+	effects  uint32 // a checksum of them all
+	decoder  *record.Decoder
+}
+
+func newWorld(p plan) *world {
+	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
+	p.TooManyBad = func(err error) error { return err }
+	w := &world{plan: p, core: New(p.Config), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
+	for i := range p.Logs {
+		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
+		w.tenures = append(w.tenures, &tenure{})
+	}
+	return w
+}
+
+func broken(guarantee, format string, args ...any) {
+	panic(fmt.Sprintf("violated %q: %s", guarantee, fmt.Sprintf(format, args...)))
+}
+
+func (w *world) note(numbers ...int64) {
+	for _, n := range numbers {
+		w.effects = w.effects*16777619 ^ uint32(n)
+	}
+}
+
+// begin starts a tenure from what is stored, which it may skip as an earlier one's work.
+func (w *world) begin(i int) {
+	pos, before := w.stored[i], w.tenures[i]
+	t := &tenure{id: pos.Partition, log: w.Logs[i], live: true, sent: pos.Offset, committed: pos.Offset}
+	t.settled, t.begun = make([]bool, len(t.log)), make([]bool, len(t.log))
+	payload, _ := resume.Decode(t.id.Topic, t.id.ID, pos.Metadata)
+	for offset, key := range t.log {
+		t.settled[offset] = key == ' ' || int64(offset) < pos.Offset || payload.Settled.Contains(int64(offset))
+	}
+	before.live, w.tenures[i] = false, t
+}
+
+func (w *world) open(i int) {
+	if !w.tenures[i].live && !w.draining {
+		w.begin(i)
+		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i]))})
+	}
+}
+
+// reset replaces partition i's log with one that is read from its beginning.
+func (w *world) reset(i int) {
+	if t := w.tenures[i]; t.live && t.demand.Stream != 0 && w.commit == nil {
+		w.stored[i] = source.Position{Partition: t.id}
+		w.begin(i)
+		w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.demand.Stream, Reset: true})
+	}
+}
+
+// fetch sends up to n offsets of partition i, if the core wants them.
+func (w *world) fetch(i, n int) bool {
+	t := w.tenures[i]
+	span := spans.Span{From: t.next, To: min(t.next+int64(n), int64(len(t.log)))}
+	if !t.live || !t.demand.Wanted || span.From == span.To {
+		return false
+	}
+	data, records := make([]byte, 61), 0
+	for delta, key := range []byte(t.log[span.From:span.To]) {
+		switch key {
+		case ' ':
+			continue
+		case '-':
+			data = append(data, 14, 0, 0, byte(2*delta), 1, 2, 'v', 0)
+		default:
+			data = append(data, 16, 0, 0, byte(2*delta), 2, key, 2, 'v', 0)
+		}
+		records++
+	}
+	data[16] = 2
+	binary.BigEndian.PutUint64(data, uint64(span.From))
+	binary.BigEndian.PutUint32(data[8:], uint32(len(data)-12))
+	binary.BigEndian.PutUint32(data[23:], uint32(span.To-span.From-1))
+	binary.BigEndian.PutUint32(data[57:], uint32(records))
+	binary.BigEndian.PutUint32(data[17:], crc32.Checksum(data[21:], castagnoli))
+	fetched := record.Fetched{Partition: t.id, Next: span.From, HighWaterMark: int64(len(t.log)), Readable: int64(len(t.log))}
+	chunks, _ := fetched.Read(wire.NewReader(bytes.NewReader(data), len(data)), len(data), 1<<20)
+	block, err := w.decoder.Decode(chunks[0], span.From)
+	if err != nil {
+		panic(err)
+	}
+	block.Stream, t.next = t.demand.Stream, span.To
+	w.core.Fetched(w.now, block)
+	return true
+}
+
+func (m message) lane(order resume.Order) (l lane, ordered bool) {
+	if key := m.log[m.offset]; order == resume.ByKey {
+		return lane{m.id, key}, key != '-'
+	}
+	return lane{id: m.id}, order == resume.ByPartition
+}
+
+// answer ends step i. A call fails for the messages to which fault gives an error.
+func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
+	s := w.steps[i]
+	w.steps = slices.Delete(w.steps, i, i+1)
+	var done []int
+	failed := map[lane]bool{}
+	for k, m := range s.messages {
+		f := res.Fault
+		if fault != nil {
+			if f = fault(k, m); f.Err != nil {
+				res.Err = f.Err
+			}
+			res.Each = append(res.Each, f)
+		}
+		if l, ordered := m.lane(w.Order); f.Err != nil {
+			failed[l] = ordered
+		} else if !res.NotCalled && (!failed[l] || s.state == givingUp) {
+			done, m.settled[m.offset] = append(done, k), !s.cancelled
+		}
+	}
+	if res.Err == nil {
+		res.Each = nil
+	}
+	switch s.state {
+	case calling:
+		w.core.Returned(w.now, s.batch, res)
+	case givingUp:
+		w.core.GaveUp(w.now, s.batch, done, res.Err)
+	case asking:
+		w.core.Rest(w.now, s.batch, 300*time.Millisecond)
+	default:
+		w.core.Ended(s.batch)
+	}
+}
+
+// acknowledge answers the commit in flight, and refuses the partitions in a bit set.
+func (w *world) acknowledge(refuse uint32) bool {
+	if w.commit == nil {
+		return false
+	}
+	results := make([]source.CommitResult, len(w.commit))
+	for k, pos := range w.commit {
+		if t := w.senders[k]; refuse>>pos.Partition.ID&1 == 1 || !t.live {
+			results[k] = source.CommitResult{Err: errSink, Refused: refuse>>8&1 == 1}
+		} else {
+			w.stored[pos.Partition.ID], t.committed = pos, pos.Offset
+		}
+	}
+	w.commit, w.senders = nil, nil
+	w.core.Committed(w.now, results)
+	return true
+}
+
+// advance takes the core's effects, and checks each as it comes.
+func (w *world) advance() {
+	ready := w.core.Advance(w.now)
+	for _, s := range w.steps {
+		s.cancelled = s.cancelled || slices.Contains(ready.Cancels, s.batch)
+	}
+	for _, d := range ready.Demands {
+		t := w.tenures[d.Partition.ID]
+		if d.Stream != t.demand.Stream && d.Stream != 0 {
+			t.next = d.From
+		}
+		t.demand = d
+		w.note(int64(d.Partition.ID), d.From, int64(count(d.Wanted)))
+	}
+	for _, call := range ready.Calls {
+		if w.owners[call.Batch] == nil {
+			w.owners[call.Batch] = slices.Clone(w.tenures)
+		}
+		w.checkCall(call, w.start(call.Batch, calling, call.Runs))
+	}
+	for _, giveUp := range ready.GiveUps {
+		var runs []Run
+		for _, m := range giveUp.Messages {
+			runs = append(runs, m.Run)
+		}
+		w.start(giveUp.Batch, givingUp, runs)
+	}
+	for _, backoff := range ready.Backoffs {
+		w.start(backoff.Batch, asking, nil)
+	}
+	for _, end := range ready.Ends {
+		if delete(w.owners, end.Batch); w.AwaitEnd {
+			w.start(end.Batch, ending, nil)
+		}
+	}
+	if ready.Commit != nil {
+		w.checkCommit(ready.Commit)
+	}
+	if r := ready.Released; r != nil {
+		for _, id := range r.Partitions {
+			w.tenures[id.ID].live = false
+		}
+		w.draining = false
+	}
+	w.checkState()
+}
+
+func (w *world) start(b *Batch, kind state, runs []Run) *step {
+	s := &step{batch: b, state: kind}
+	for id, offset := range Places(runs) {
+		m := message{w.owners[b][id.ID], offset}
+		if !m.live || m.settled[offset] {
+			broken("batches", "%v offset %d is settled, or its lease has ended", id, offset)
+		}
+		s.messages = append(s.messages, m)
+		w.note(int64(kind), int64(id.ID), offset)
+	}
+	w.steps = append(w.steps, s)
+	return s
+}
