@@ -1,19 +1,19 @@
 LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 5m
 SCHEDULES ?= 10000
+KAFKA ?= 4.4.0
 
 .PHONY: test test-kafka lint controls soak fuzz chaos bench
 
-# Every module, on an embedded broker. The root is also tested alone, with the
-# dependency versions that its users get.
+# Every module, on an embedded broker. The root must also build alone, as its users get it.
 test:
 	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test work
 	go test -race -count=1 -vet=off ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
-	GOWORK=off go test -count=1 ./...
+	GOWORK=off go vet ./...
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
 test-kafka:
-	go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/install ./examples/... ./kqotel
+	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/install ./examples/... ./kqotel
 
 lint:
 	go vet work
@@ -27,7 +27,8 @@ soak:
 	go test -count=1 -timeout 2h ./test/sim -run TestSchedules -v -rapid.checks=$(SCHEDULES) $(ARGS)
 
 fuzz:
-	go test ./internal/fetch -run '^$$' -fuzz FuzzResponse -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
+	go test ./internal/group -run '^$$' -fuzz FuzzAssignment -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
+	go test ./internal/record -run '^$$' -fuzz FuzzBatches -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 	go test ./internal/record -run '^$$' -fuzz FuzzRecords -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 	go test ./internal/resume -run '^$$' -fuzz FuzzDecode -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 

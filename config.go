@@ -57,6 +57,9 @@ type Config struct {
 	// CommitWindow is the most batches that a worker has dispatched and not
 	// committed, and so bounds the replay after a crash. Default 32 × Processors.
 	CommitWindow int
+	// CommitInterval, if set, is the least time between a worker's commits, except in
+	// a drain. A worker then runs at most CommitWindow batches in each interval.
+	CommitInterval time.Duration `json:",omitempty"`
 	// SkipFinished stores with each commit the settled ranges above its offset,
 	// so that the next owner does not repeat them.
 	SkipFinished bool

@@ -12,14 +12,28 @@ import (
 // maxErrorHeader keeps a long error from making a record too large.
 const maxErrorHeader = 1024
 
+const headerPrefix = "kqbatch-dlq-"
+
+// withFirstFailure returns a copy of headers that keeps only the first of their sets
+// of ours, so that a dead letter does not grow each time that it fails again.
+func withFirstFailure(headers []kafka.Header) []kafka.Header {
+	sets := 0
+	return slices.DeleteFunc(slices.Clone(headers), func(h kafka.Header) bool {
+		if h.Key == headerPrefix+"version" {
+			sets++
+		}
+		return sets > 1 && strings.HasPrefix(h.Key, headerPrefix)
+	})
+}
+
 // deadLetterRecord is a stored format, version 1: docs/failures.md specifies it.
 // The record takes the time of writing, so that retention counts from the failure.
 func deadLetterRecord(f Failure) kafka.Message {
 	header := func(name, value string) kafka.Header {
-		return kafka.Header{Key: "kqbatch-dlq-" + name, Value: []byte(value)}
+		return kafka.Header{Key: headerPrefix + name, Value: []byte(value)}
 	}
 	text := f.Err.Error()
-	return kafka.Message{Key: f.Message.Key, Value: f.Message.Value, Headers: append(slices.Clip(f.Message.Headers),
+	return kafka.Message{Key: f.Message.Key, Value: f.Message.Value, Headers: append(withFirstFailure(f.Message.Headers),
 		header("version", "1"),
 		header("topic", f.Message.Topic),
 		header("partition", strconv.Itoa(f.Message.Partition)),

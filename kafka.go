@@ -26,6 +26,12 @@ type KafkaConfig struct {
 	TLS *tls.Config
 	// SASL, if set, logs in: see kafka-go's sasl/plain and sasl/scram.
 	SASL sasl.Mechanism
+	// OAuthToken, if set, logs in with OAUTHBEARER instead. It is asked at each login,
+	// from many goroutines, so it should keep a token until that is about to expire.
+	OAuthToken func(context.Context) (string, error)
+	// Rack, if set, lets brokers with a replica selector serve fetches from the
+	// replica whose broker.rack is the same.
+	Rack string
 	// Dial, if set, opens the connections that TLS and SASL then run on.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
@@ -39,20 +45,29 @@ type Kafka struct {
 
 // NewKafka does no I/O. Faults in cfg are reported by Start, Push and Send.
 func NewKafka(cfg KafkaConfig) *Kafka {
-	k := &Kafka{cfg: cluster.Config{ClientID: cmp.Or(strings.TrimSpace(cfg.ClientID), "kqbatch"), TLS: cfg.TLS, SASL: cfg.SASL, Dial: cfg.Dial}}
-	for _, entry := range strings.Split(strings.Join(cfg.Brokers, ","), ",") {
+	k := &Kafka{cfg: cluster.Config{
+		ClientID: cmp.Or(strings.TrimSpace(cfg.ClientID), "kqbatch"), Rack: strings.TrimSpace(cfg.Rack),
+		TLS: cfg.TLS, SASL: cfg.SASL, OAuthToken: cfg.OAuthToken, Dial: cfg.Dial,
+	}}
+	list := strings.Join(cfg.Brokers, ",")
+	list = list[max(strings.LastIndex(list, "@"), 0):] // what precedes may be a password, commas and all
+	for entry := range strings.SplitSeq(list, ",") {
 		if entry = strings.TrimSpace(entry); entry == "" {
 			continue
 		}
 		address, err := brokerAddress(entry)
-		if err != nil {
-			k.invalid.add("Brokers has %q; %v", entry[strings.LastIndex(entry, "@")+1:], err) // a URL may hold a password
+		if shown, _, _ := strings.Cut(strings.TrimPrefix(entry, "@"), "?"); err != nil {
+			k.invalid.add("Brokers has %q; %v", shown, err)
 		}
 		k.cfg.Brokers = append(k.cfg.Brokers, address)
 	}
 	if len(k.cfg.Brokers) == 0 {
 		k.invalid.add(`Brokers is empty; want at least one address, such as "localhost:9092"`)
 	}
+	if cfg.SASL != nil && cfg.OAuthToken != nil {
+		k.invalid.add("SASL and OAuthToken are both set; want one of them")
+	}
+	k.invalid.name("Rack", k.cfg.Rack)
 	k.invalid.name("ClientID", k.cfg.ClientID)
 	return k
 }
@@ -60,6 +75,9 @@ func NewKafka(cfg KafkaConfig) *Kafka {
 func brokerAddress(entry string) (string, error) {
 	if strings.ContainsAny(entry, "/@") {
 		return "", errors.New("want host:port, not a URL; KafkaConfig.TLS and SASL choose the protocol")
+	}
+	if strings.Trim(entry, "0123456789") == "" {
+		return "", errors.New("that is a port with no host; want host:port, such as localhost:" + entry)
 	}
 	if ip, err := netip.ParseAddr(strings.Trim(entry, "[]")); err == nil {
 		return net.JoinHostPort(ip.String(), "9092"), nil

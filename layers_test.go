@@ -44,5 +44,5 @@ func TestLayers(t *testing.T) {
 func TestTheRootModuleRequiresNoPeerOrTelemetry(t *testing.T) {
 	mod, err := os.ReadFile("go.mod")
 	require.NoError(t, err)
-	assert.NotRegexp(t, `opentelemetry|prometheus|franz-go|sarama|pgx|zap|logrus|zerolog`, string(mod))
+	assert.NotRegexp(t, `opentelemetry|prometheus|kfake|kadm|sarama|pgx|zap|logrus|zerolog`, string(mod))
 }

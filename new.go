@@ -78,7 +78,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch, MinShare: 1 << 20,
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
 			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
-			ReadCommitted: cfg.ReadCommitted, FromFirst: cfg.Offset == offsetFirst,
+			ReadCommitted: cfg.ReadCommitted, Rack: brokers.Rack, FromFirst: cfg.Offset == offsetFirst,
 		},
 	}
 	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once
@@ -90,7 +90,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
 			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
 			BufferBytes:   cfg.BufferBytes - prefetch,
-			FlushInterval: flush, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
+			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
 			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,

@@ -23,9 +23,9 @@ const queueBytes = 32 << 20
 var errProducerClosed = errors.New("kqbatch: the producer is closed")
 
 // A Producer writes to one topic and waits for all in-sync replicas. It retries
-// for 20 s, so a message can be stored twice. Keys go to the partitions that
-// Java's producer would choose. Its methods are safe for concurrent use, and it
-// logs to slog.Default().
+// for 20 s, and where the broker and the login allow idempotence, a retry stores
+// nothing twice. Keys go to the partitions that Java's producer would choose. Its
+// methods are safe for concurrent use, and it logs to slog.Default().
 type Producer struct {
 	invalid error
 	log     *logs.Logger

@@ -70,6 +70,7 @@ func (c Config) faults() (f faults) {
 
 	f.seconds("FlushInterval", c.FlushInterval, d.FlushInterval, "WithFlushInterval")
 	f.seconds("RetryInterval", c.RetryInterval, d.RetryInterval, "WithBackoff")
+	f.duration("CommitInterval", c.CommitInterval)
 	f.duration("ProcessTimeout", c.ProcessTimeout)
 	f.duration("DrainTimeout", c.DrainTimeout)
 	f.duration("SessionTimeout", c.SessionTimeout)

@@ -32,13 +32,10 @@ import (
 // untapped starts a consumer that connects by itself, and counts its messages.
 func (w *world) untapped(cfg kqbatch.KafkaConfig) (*member, *atomic.Int32) {
 	var got atomic.Int32
-	m := &member{t: w.t, Consumer: kqbatch.New(kqbatch.NewKafka(cfg), w.cfg, kqbatch.ProcessorFunc(func(_ context.Context, msgs batch) error {
+	return w.plain(cfg, func(_ context.Context, msgs batch) error {
 		got.Add(int32(len(msgs)))
 		return nil
-	}), w.options()...)}
-	require.NoError(w.t, m.Start(context.Background()))
-	w.t.Cleanup(func() { _ = m.stopWithin(0) })
-	return m, &got
+	}), &got
 }
 
 func TestAnUnreachableBrokerIsLoggedOnceAndRetried(t *testing.T) {
@@ -132,7 +129,6 @@ func (w *world) allow(user string, acl *kadm.ACLBuilder) {
 	require.NoError(w.t, results[0].Err)
 }
 
-// Apache Kafka also cuts these connections every 3 s, for want of re-authentication.
 func TestTLSWithSCRAMAndADeniedTopic(t *testing.T) {
 	w, cfg, user := secureWorld(t)
 	cfg.SASL = scramLogin(t, user, rig.Password)

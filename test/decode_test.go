@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -71,8 +70,6 @@ func (w *world) agreesWithFranz(from int64) (m *member, count int) {
 
 // awkward has nil, empty and large fields, with and without headers.
 func awkward() (msgs batch) {
-	noise := make([]byte, 150_000)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
 	fields := [][]byte{nil, {}, []byte("x"), bytes.Repeat([]byte("compressible "), 20)}
 	for i := range 400 {
 		m := kafka.Message{Key: fields[i%4], Value: fields[i/4%4], Time: time.Now().Add(-time.Duration(i*i%977) * time.Second)}
@@ -80,7 +77,7 @@ func awkward() (msgs batch) {
 			m.Headers = append(m.Headers, kafka.Header{Key: strings.Repeat("ü", (h+i/50)%3), Value: fields[(h+i)%4]})
 		}
 		if i%150 == 70 {
-			m.Value = noise
+			m.Value = noise(150_000)
 		}
 		msgs = append(msgs, m)
 	}

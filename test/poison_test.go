@@ -208,7 +208,7 @@ func TestAnOversizedDeadLetterHoldsTheCommitUntilTheTopicTakesIt(t *testing.T) {
 	w := newWorld(t, 1)
 	topic := w.Topic(1, "max.message.bytes=1000")
 	records := w.records(0, 10)
-	records[4].Value = make([]byte, 5000)
+	records[4].Value = noise(5000)
 	w.send(records...)
 	m := w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
 	w.logged("over the topic's max.message.bytes")
@@ -219,6 +219,38 @@ func TestAnOversizedDeadLetterHoldsTheCommitUntilTheTopicTakesIt(t *testing.T) {
 	w.caughtUp()
 	assert.Len(t, w.Read(topic), 10, "the others are stored once")
 	assert.EqualValues(t, 10, m.Stats().Totals.DeadLetters)
+}
+
+func TestADeadLetterThatFitsOnlyCompressedIsStored(t *testing.T) {
+	w := newWorld(t, 1)
+	topic := w.Topic(1)
+	records := w.records(0, 2)
+	records[0].Value = make([]byte, 2<<20)
+	require.NoError(t, w.NewClient(kgo.ProducerBatchCompression(kgo.GzipCompression()), kgo.ProducerBatchMaxBytes(4<<20)).ProduceSync(t.Context(), records...).FirstErr())
+	w.expect(records...)
+	w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
+	w.caughtUp()
+	stored := w.Read(topic)
+	require.Len(t, stored, 2)
+	assert.Len(t, stored[0].Value, 2<<20)
+	assert.Equal(t, []uint8{1, 0}, []uint8{stored[0].Attrs.CompressionType(), stored[1].Attrs.CompressionType()})
+}
+
+func TestADeadLetterThatFailsAgainKeepsItsFirstAndNewestHeaders(t *testing.T) {
+	w := newWorld(t, 1)
+	w.send(&kgo.Record{Topic: w.cfg.Topic, Headers: []kgo.RecordHeader{{Key: "trace"}}})
+	for round := range 5 {
+		next := w.Topic(1)
+		m := w.start(w.condemn(fmt.Errorf("round %d", round)), kqbatch.WithDeadLetterTopic(next))
+		w.caughtUp()
+		m.stop()
+		if w.cfg.Topic = next; round < 4 {
+			w.expect(w.Read(next)...)
+		}
+	}
+	headers := w.Read(w.cfg.Topic)[0].Headers
+	require.Len(t, headers, 1+6+6)
+	assert.Equal(t, []string{"round 0", "round 4"}, []string{string(headers[5].Value), string(headers[11].Value)})
 }
 
 func TestAnOutageOfTheSinkAndTheDeadLetterTopicLosesNothing(t *testing.T) {

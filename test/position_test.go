@@ -191,39 +191,6 @@ func TestAnOffsetPastTheLogFollowsOffset(t *testing.T) {
 	}
 }
 
-// The log is replaced by a shorter one while an old batch still runs.
-func TestAResetVoidsTheCheckpointsBeforeIt(t *testing.T) {
-	w := newWorld(t, 1)
-	w.rules.Rewound = true
-	w.produce(0, 30)
-	hold, release := holding(25)
-	m := w.start(hold)
-	w.commitReaches(20)
-	var lists atomic.Int32
-	m.Inject(func(key kmsg.Key) tap.Fault {
-		switch key {
-		case kmsg.Fetch:
-			return tap.Fault{Delay: 20 * time.Millisecond, Answer: func(r kmsg.Response) {
-				p := kmsg.FetchResponseTopicPartition{HighWatermark: 0}
-				if lists.Load() < 2 {
-					p.ErrorCode = kerr.OffsetOutOfRange.Code
-				}
-				r.(*kmsg.FetchResponse).Topics = []kmsg.FetchResponseTopic{{Topic: w.cfg.Topic, Partitions: []kmsg.FetchResponseTopicPartition{p}}}
-			}}
-		case kmsg.ListOffsets:
-			lists.Add(1)
-			return tap.Fault{Answer: func(r kmsg.Response) {
-				r.(*kmsg.ListOffsetsResponse).Topics = []kmsg.ListOffsetsResponseTopic{{Topic: w.cfg.Topic, Partitions: []kmsg.ListOffsetsResponseTopicPartition{{}}}}
-			}}
-		}
-		return tap.Fault{}
-	})
-	w.commitReaches(0)
-	release()
-	w.settled(30)
-	w.commitStays(0)
-}
-
 func TestAPartitionAddedToATopicThatTheLeaderDoesNotRead(t *testing.T) {
 	w := newWorld(t, 1)
 	w.cfg.Offset = "last"
@@ -265,7 +232,7 @@ func (w *world) grow(by int) {
 	require.NoError(w.t, err)
 	require.NoError(w.t, grown.Error())
 	w.until("the partitions exist", func() bool {
-		w.Cluster = rig.Connect(w.t, w.Addrs) // with no metadata cached
+		w.Reconnect()
 		ends, err := w.Admin.ListEndOffsets(w.t.Context(), w.cfg.Topic)
 		return err == nil && ends.Error() == nil && len(ends[w.cfg.Topic]) == want
 	})

@@ -4,7 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"strings"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -23,7 +23,7 @@ import (
 )
 
 func (w *world) producer() (*kqbatch.Producer, *tap.Tap) {
-	relay := tap.New("producer", w.history, new(net.Dialer).DialContext)
+	relay := tap.New("producer", w.history, dial)
 	w.t.Cleanup(relay.Close)
 	return kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, Dial: relay.Dial}).NewProducer(w.cfg.Topic), relay
 }
@@ -49,7 +49,7 @@ func TestPushSendsJSONInOrderAndCloseFlushes(t *testing.T) {
 func TestCloseReportsWhatWasNotDelivered(t *testing.T) {
 	w := newWorld(t, 1, "max.message.bytes=1000")
 	p, _ := w.producer()
-	for _, v := range []string{"small", strings.Repeat("x", 2000), "small"} {
+	for _, v := range []string{"small", fmt.Sprintf("%x", noise(2000)), "small"} {
 		require.NoError(t, p.Push(t.Context(), v))
 	}
 	err := p.Close()
@@ -114,7 +114,85 @@ func TestOneRefusedMessageDoesNotShrinkEveryLaterBatch(t *testing.T) {
 	p, relay := w.producer()
 	defer p.Close()
 	msgs := make(batch, 2000)
-	msgs[0].Value = make([]byte, 200_000)
+	msgs[0].Value = noise(200_000)
 	require.ErrorContains(t, p.Send(t.Context(), msgs...), "1 of 2000 messages")
 	assert.Less(t, relay.Count(kmsg.Produce), 30)
+}
+
+func TestARetryAfterALostAnswerStoresNothingTwice(t *testing.T) {
+	w := newWorld(t, 1)
+	p, relay := w.producer()
+	defer p.Close()
+	relay.Inject(func(key kmsg.Key) tap.Fault {
+		return tap.Fault{CutAfter: key == kmsg.Produce && relay.Count(key)%2 == 1}
+	})
+	for range 3 {
+		require.NoError(t, p.Send(t.Context(), make(batch, 5)...))
+	}
+	assert.Equal(t, 6, relay.Count(kmsg.Produce))
+	assert.EqualValues(t, 15, w.Ends(w.cfg.Topic)[0])
+}
+
+func TestASendAfterAnAbandonedOneIsNotTakenForItsRepeat(t *testing.T) {
+	w := newWorld(t, 1)
+	p, relay := w.producer()
+	defer p.Close()
+	relay.On(kmsg.Produce, tap.Fault{DropResponse: true})
+	ctx, cancel := context.WithCancel(t.Context())
+	result := make(chan error)
+	go func() { result <- p.Send(ctx, kafka.Message{}) }()
+	w.until("it is stored", func() bool { return w.Ends(w.cfg.Topic)[0] == 1 })
+	cancel()
+	require.ErrorIs(t, <-result, context.Canceled)
+	relay.Inject(nil)
+	require.NoError(t, p.Send(t.Context(), kafka.Message{}))
+	assert.EqualValues(t, 2, w.Ends(w.cfg.Topic)[0])
+}
+
+func TestALoginThatMayNotBeIdempotentStillSends(t *testing.T) {
+	w := newWorld(t, 1)
+	p, relay := w.producer()
+	defer p.Close()
+	relay.On(kmsg.InitProducerID, tap.Fault{Answer: func(r kmsg.Response) {
+		r.(*kmsg.InitProducerIDResponse).ErrorCode = kerr.ClusterAuthorizationFailed.Code
+	}})
+	for range 2 {
+		require.NoError(t, p.Send(t.Context(), kafka.Message{}))
+	}
+	assert.Len(t, w.Read(w.cfg.Topic), 2)
+	assert.Equal(t, 1, relay.Count(kmsg.InitProducerID))
+}
+
+// A narrowConn hangs up on a large request, as Event Hubs does.
+type narrowConn struct{ net.Conn }
+
+func (c narrowConn) Write(p []byte) (int, error) {
+	if len(p) > 1_046_528 {
+		_ = c.Close()
+	}
+	return c.Conn.Write(p)
+}
+
+func TestRequestsStayUnderAMegabyte(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t, kfake.NumBrokers(1)), 4)
+	p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dial(ctx, network, address)
+		return narrowConn{conn}, err
+	}}).NewProducer(w.cfg.Topic)
+	defer p.Close()
+	require.NoError(t, p.Send(t.Context(), slices.Repeat(batch{{Value: make([]byte, 6000)}}, 200)...))
+	assert.Len(t, w.Read(w.cfg.Topic), 200)
+}
+
+func TestPushAvoidsAPartitionThatIsOffline(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 4)
+	w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Topic: w.cfg.Topic, Partitions: []int32{2}, Err: kerr.LeaderNotAvailable, Count: -1})
+	p, _ := w.producer()
+	for i := range 1000 {
+		require.NoError(t, p.Push(t.Context(), i))
+	}
+	require.NoError(t, p.Close())
+	assert.Len(t, w.Read(w.cfg.Topic), 1000)
 }

@@ -8,9 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch"
@@ -153,6 +155,21 @@ func TestRefusedMetadataDoesNotFailTheCommit(t *testing.T) {
 	w.holds("no ranges are sent", 200*time.Millisecond, func() bool { return w.metadata() == "" })
 	release()
 	w.caughtUp()
+	assert.Zero(t, w.logs.count("commit failed"))
+}
+
+func TestRangesShrinkToWhatTheBrokerAllows(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 1)
+	w.cfg.SkipFinished, w.cfg.MaxRetry, w.cfg.ChunkSize = true, kqbatch.RetryForever, 8000
+	w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.OffsetCommit}, Err: kerr.OffsetMetadataTooLarge, Count: -1, When: func(r kmsg.Request) bool {
+		return len(*r.(*kmsg.OffsetCommitRequest).Topics[0].Partitions[0].Metadata) > 1024
+	}})
+	w.produce(0, 8000)
+	m := w.start(w.refusing(func(m kafka.Message) error { return map[int64]error{0: errSink}[m.Offset%2] }),
+		kqbatch.WithFlushInterval(time.Hour), kqbatch.WithBackoff(func(int, error) time.Duration { return time.Hour }))
+	w.until("nearly 1,024 bytes are stored", func() bool { return len(w.metadata()) > 1000 })
+	m.stop()
 	assert.Zero(t, w.logs.count("commit failed"))
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math/rand/v2"
 	"net"
 	"os"
 	"strings"
@@ -40,6 +41,15 @@ type (
 	process = func(context.Context, batch) error
 )
 
+var dial = new(net.Dialer).DialContext
+
+// noise returns bytes that do not compress.
+func noise(n int) []byte {
+	data := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	return data
+}
+
 func succeed(context.Context, batch) error { return nil }
 
 // modes sets each commit mode.
@@ -73,6 +83,8 @@ type world struct {
 	history  *check.History
 	logs     *logbook
 	clientID string
+	life     int // of what is written: see check.Ref
+	cuts     *tap.Cuts
 }
 
 // newWorld makes a test parallel. With no partitions, the topic does not exist.
@@ -109,6 +121,9 @@ func (w *world) records(partition, n int) []*kgo.Record {
 	records := make([]*kgo.Record, n)
 	for i := range records {
 		records[i] = &kgo.Record{Topic: w.cfg.Topic, Partition: int32(partition), Value: fmt.Appendf(nil, "payload-%d", i)}
+		if w.life > 0 {
+			records[i].Headers = []kgo.RecordHeader{{Key: check.LifeHeader, Value: []byte{byte(w.life)}}}
+		}
 	}
 	return records
 }
@@ -134,7 +149,11 @@ func (w *world) send(records ...*kgo.Record) {
 
 func (w *world) expect(records ...*kgo.Record) {
 	for _, r := range records {
-		w.history.Produced(check.Ref{Partition: check.Partition{Topic: r.Topic, ID: r.Partition}, Offset: r.Offset}, r.Key)
+		ref := check.Ref{Partition: check.Partition{Topic: r.Topic, ID: r.Partition}, Offset: r.Offset, Life: w.life}
+		if w.cuts != nil {
+			ref.Offset, _ = w.cuts.Logical(ref.Partition, ref.Offset)
+		}
+		w.history.Produced(ref, r.Key)
 	}
 }
 
@@ -175,7 +194,8 @@ type member struct {
 // consumer makes a consumer whose calls are recorded, and settle their batch if they return nil.
 func (w *world) consumer(f process, opts ...kqbatch.Option) *member {
 	name := rig.Name()
-	m := &member{Tap: tap.New(name, w.history, new(net.Dialer).DialContext), t: w.t}
+	m := &member{Tap: tap.New(name, w.history, dial), t: w.t}
+	m.Cuts = w.cuts
 	recorder := sink.Direct{History: w.history, Consumer: name}
 	recorded := kqbatch.ProcessorFunc(func(ctx context.Context, msgs batch) error {
 		refs := check.Refs(msgs...)
@@ -190,6 +210,14 @@ func (w *world) consumer(f process, opts ...kqbatch.Option) *member {
 	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, ClientID: w.clientID, Dial: m.Dial})
 	m.Consumer = kqbatch.New(k, w.cfg, recorded, append(w.options(), opts...)...)
 	w.t.Cleanup(m.crash)
+	return m
+}
+
+// plain starts a consumer whose calls are not recorded.
+func (w *world) plain(cfg kqbatch.KafkaConfig, f process) *member {
+	m := &member{t: w.t, Consumer: kqbatch.New(kqbatch.NewKafka(cfg), w.cfg, kqbatch.ProcessorFunc(f), w.options()...)}
+	require.NoError(w.t, m.Start(context.Background()))
+	w.t.Cleanup(func() { _ = m.stopWithin(0) })
 	return m
 }
 

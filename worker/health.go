@@ -54,5 +54,5 @@ func (w *Worker) Healthy() error {
 		stalled = fmt.Errorf("worker %d %w: the batch of %s has been running for %v (attempts: %d, last error: %s)",
 			w.id, ErrStalled, describe(b.Extents), age(b.Started), b.Attempts, cmp.Or(firstText(b.Err), "none"))
 	}
-	return errors.Join(stalled, starting, fetching, committing, lasting(s.Join, "rejoin the group"))
+	return errors.Join(stalled, starting, fetching, committing, lasting(s.Heartbeat, "reach the coordinator"), lasting(s.Join, "rejoin the group"))
 }

@@ -136,7 +136,7 @@ func (w *Worker) AddStats(stats *Stats) {
 	ws := WorkerStats{
 		ID: w.id, State: s.state, Generation: s.generation, Running: s.Running,
 		WindowUsed: s.WindowUsed, Window: w.cfg.Window, BufferedBytes: s.Bytes + s.Prefetched,
-		LastError: firstText(s.Join.Err, commitErr, s.Topics.Err),
+		LastError: firstText(s.Join.Err, s.Heartbeat.Err, commitErr, s.Topics.Err),
 	}
 	if s.Paused && ws.State == stateConsuming {
 		ws.State = statePaused

@@ -1,27 +1,28 @@
-// Package cluster sends requests to brokers over kafka-go's Transport, which
-// supplies pooling, version negotiation and SASL.
+// Package cluster sends requests to brokers. franz-go supplies the connections,
+// logins, version negotiation and protocol types.
 //
-// It routes and frames each request itself. The Transport's own routing answers
-// metadata from a stale cache, looks up the coordinator before every group
-// request, and misreads some responses; DESIGN.md lists the faults.
+// A franz-go client has one queue for each broker, in which a throttled fetch or a
+// slow commit would hold up the heartbeats. So each Lane has clients of its own,
+// one for each address, and they share one view of the cluster.
 package cluster
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol"
-	"github.com/segmentio/kafka-go/sasl"
-
-	"github.com/kqbatch/kqbatch/internal/wire"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
 )
 
 // AnyBroker sends a request to a bootstrap broker or, after those have failed,
@@ -31,172 +32,177 @@ const AnyBroker = -1
 // maxResponse limits every response but a fetch's.
 const maxResponse = 64 << 20
 
-// Config says how to reach the cluster.
-type Config struct {
-	Brokers  []string // host:port
-	ClientID string
-	TLS      *tls.Config
-	SASL     sasl.Mechanism
-	Dial     DialFunc
-}
+// ErrUnsupported says that a broker does not have a kind of request.
+var ErrUnsupported = errors.New("the broker does not support it")
+
+// versions caps the requests whose later versions have another shape, or duties
+// that we do not take on.
+var versions = func() *kversion.Versions {
+	v := kversion.Stable()
+	for key, most := range map[kmsg.Key]int16{kmsg.Produce: 12, kmsg.OffsetFetch: 7, kmsg.FindCoordinator: 3, kmsg.JoinGroup: 5, kmsg.SyncGroup: 3} {
+		v.SetMaxKeyVersion(key.Int16(), most)
+	}
+	return v
+}()
 
 // A Client is the connections of one consumer or producer.
 type Client struct {
-	transport *kafka.Transport
-	bootstrap net.Addr
-	topics    []string
-	timeout   time.Duration
-	open      context.Context
-	close     context.CancelFunc
+	*Lane // for metadata and offsets
 
-	mu       sync.Mutex
-	layout   Layout
-	layoutAt time.Time
-	brokers  []int32 // from the latest metadata
-	anyOne   int32   // where AnyBroker goes
+	cfg     Config
+	topics  []string
+	timeout time.Duration
+	open    context.Context
+	close   context.CancelFunc
+
+	mu        sync.Mutex
+	clients   map[route]*kgo.Client
+	layout    Layout
+	layoutAt  time.Time        // when it was asked for
+	addresses map[int32]string // of the brokers
+	anyOne    string           // where AnyBroker goes
+}
+
+// A Lane is connections whose requests wait for no other lane's.
+type Lane struct {
+	client   *Client
+	patience time.Duration
+	maxBytes int32
+}
+
+type route struct {
+	lane    *Lane
+	address string
 }
 
 // New returns a client for topics whose requests time out after timeout. It
 // connects when it is first used.
 func New(cfg Config, topics []string, timeout time.Duration) *Client {
-	open, cancel := context.WithCancel(context.Background())
-	return &Client{
-		transport: &kafka.Transport{
-			Dial: cfg.dialUntil(open), ClientID: cfg.ClientID, SASL: cfg.SASL,
-			// The Transport learns broker addresses on this period, and only so.
-			MetadataTTL: 3 * time.Second, MetadataTopics: topics,
-			Context: open,
-		},
-		bootstrap: kafka.TCP(cfg.Brokers...),
-		topics:    topics, timeout: timeout, open: open, close: cancel, anyOne: AnyBroker,
+	c := &Client{cfg: cfg, topics: topics, timeout: timeout, clients: map[route]*kgo.Client{}, addresses: map[int32]string{}}
+	c.open, c.close = context.WithCancel(context.Background())
+	if c.Lane = c.NewLane(); len(cfg.Brokers) > 0 {
+		c.anyOne = cfg.Brokers[0]
 	}
+	return c
+}
+
+// NewLane returns a lane for small requests.
+func (c *Client) NewLane() *Lane { return c.NewBulkLane(0, maxResponse) }
+
+// NewBulkLane returns a lane for responses of up to maxBytes, whose calls may wait for up to transfer.
+func (c *Client) NewBulkLane(transfer time.Duration, maxBytes int) *Lane {
+	return &Lane{c, c.timeout + transfer, int32(min(maxBytes, 1<<30))}
 }
 
 // Close closes every connection and fails every request, now and later.
 func (c *Client) Close() {
 	c.close()
-	c.transport.CloseIdleConnections()
+	c.hangUp(func(string) bool { return true })
+}
+
+func (c *Client) hangUp(chosen func(address string) bool) {
+	var closing []*kgo.Client
+	c.mu.Lock()
+	for r, client := range c.clients {
+		if chosen(r.address) {
+			closing = append(closing, client)
+			delete(c.clients, r)
+		}
+	}
+	c.mu.Unlock()
+	for _, client := range closing {
+		client.Close()
+	}
 }
 
 // A Call is a request and where it goes.
 type Call struct {
 	Broker  int32
-	Request protocol.Message
-	// MaxVersion, if positive, caps the negotiated version. Responses are read
-	// in the fixed-width encoding, so it must exclude the flexible versions.
-	MaxVersion int16
+	Request kmsg.Request
 	// Wait is how long the broker may hold the request, on top of the timeout.
 	Wait time.Duration
 }
 
-// Do sends a call and decodes the response into a struct with kafka-go's tags.
-func Do[T any](ctx context.Context, c *Client, call Call) (T, error) {
-	return Stream(ctx, c, call, func(r *wire.Reader, version int16) (response T, err error) {
-		if r.Left() > maxResponse {
-			return response, fmt.Errorf("a response of %d bytes is over the limit of %d", r.Left(), maxResponse)
+// Do makes one attempt at a call, whose response must be a T.
+func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T, err error) {
+	c := lane.client
+	broker, address, err := lane.connect(call.Broker)
+	if err == nil {
+		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout)
+		defer cancel()
+		var answer kmsg.Response
+		if answer, err = broker.Request(bounded, call.Request); err == nil {
+			return answer.(T), nil
 		}
-		body := make([]byte, r.Left())
-		if r.Fill(body); r.Err() != nil {
-			return response, r.Err()
-		}
-		err = protocol.Unmarshal(body, version, &response)
-		return response, err
-	})
+	}
+	if ctx.Err() == nil {
+		c.passOver(address)
+	}
+	return response, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), translate(err))
 }
 
-// Stream sends a call and has read consume the response from the connection.
-// If ctx ends first, read may still run after Stream has returned.
-func Stream[T any](ctx context.Context, c *Client, call Call, read func(r *wire.Reader, version int16) (T, error)) (T, error) {
-	var zero T
-	if c.open.Err() != nil {
-		return zero, net.ErrClosed
-	}
-	anyWillDo := call.Broker == AnyBroker
-	if anyWillDo {
-		c.mu.Lock()
-		call.Broker = c.anyOne
-		c.mu.Unlock()
-	}
-	bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout)
-	defer cancel()
-	response, err := c.transport.RoundTrip(bounded, c.bootstrap, &exchange[T]{call: call, clientID: c.transport.ClientID, read: read})
-	if c.open.Err() != nil {
-		c.Close() // a request that raced with Close has opened a new pool
-	}
-	if err != nil && anyWillDo && ctx.Err() == nil {
-		c.passOver(call.Broker)
-	}
-	if errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) {
-		err = fmt.Errorf("the broker closed the connection (if it always does, check TLS and SASL): %w", err)
-	}
-	if err != nil {
-		return zero, fmt.Errorf("%v request: %w", call.Request.ApiKey(), err)
-	}
-	return response.(*exchange[T]).result, nil
-}
-
-// passOver moves AnyBroker on from one that has failed: through the known
-// brokers, and then back to the bootstrap addresses.
-func (c *Client) passOver(failed int32) {
+func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) {
+	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.anyOne != failed {
+	if address = c.addresses[broker]; broker == AnyBroker {
+		address = c.anyOne
+	}
+	switch r := (route{l, address}); {
+	case c.open.Err() != nil:
+		return nil, "", net.ErrClosed
+	case address == "":
+		return nil, "", kafka.BrokerNotAvailable
+	case c.clients[r] == nil:
+		client, err := kgo.NewClient(append(c.cfg.options(c.open, c.timeout), kgo.SeedBrokers(address), kgo.MaxVersions(versions),
+			kgo.RequestTimeoutOverhead(l.patience), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.DisableClientMetrics(), kgo.MetadataMaxAge(time.Hour))...)
+		if err != nil {
+			return nil, "", err
+		}
+		c.clients[r] = client
+	}
+	return c.clients[route{l, address}].SeedBrokers()[0], address, nil
+}
+
+// passOver moves AnyBroker on from an address that has failed: through the
+// bootstrap addresses and the known brokers, round and round.
+func (c *Client) passOver(failed string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.anyOne != failed || failed == "" {
 		return
 	}
-	if next := slices.Index(c.brokers, failed) + 1; next < len(c.brokers) {
-		c.anyOne = c.brokers[next]
-	} else {
-		c.anyOne = AnyBroker
+	all := append(slices.Collect(maps.Values(c.addresses)), c.cfg.Brokers...)
+	slices.Sort(all)
+	all = slices.Compact(all)
+	c.anyOne = all[(slices.Index(all, failed)+1)%len(all)]
+}
+
+// Locate notes the address of a broker.
+func (c *Client) Locate(broker int32, host string, port int32) {
+	address := net.JoinHostPort(host, fmt.Sprint(port))
+	c.mu.Lock()
+	former := c.addresses[broker]
+	c.addresses[broker] = address
+	gone := former != "" && former != c.anyOne && !slices.Contains(slices.Collect(maps.Values(c.addresses)), former)
+	c.mu.Unlock()
+	if gone {
+		c.hangUp(func(address string) bool { return address == former })
 	}
 }
 
-// An exchange is both the request and the response that the Transport sees.
-type exchange[T any] struct {
-	call     Call
-	clientID string
-	read     func(*wire.Reader, int16) (T, error)
-	version  int16
-	result   T
-}
-
-func (e *exchange[T]) ApiKey() protocol.ApiKey { return e.call.Request.ApiKey() } //nolint:revive // protocol.Message's spelling
-
-func (e *exchange[T]) Broker(protocol.Cluster) (protocol.Broker, error) {
-	return protocol.Broker{ID: e.call.Broker}, nil
-}
-
-func (e *exchange[T]) Required(versions map[protocol.ApiKey]int16) bool {
-	if e.version = versions[e.ApiKey()]; e.call.MaxVersion > 0 {
-		e.version = min(e.version, e.call.MaxVersion)
+// translate lets errors.Is match franz-go's errors against kafka-go's, which are the ones that users hold.
+func translate(err error) error {
+	if code, ok := errors.AsType[*kerr.Error](err); ok {
+		return fmt.Errorf("%w (%v)", kafka.Error(code.Code), err) //nolint:errorlint // franz-go's types are not part of the API
 	}
-	return true
-}
-
-func (e *exchange[T]) RawExchange(conn io.ReadWriter) (protocol.Message, error) {
-	// A connection carries one request at a time and is dropped after any error,
-	// so a fixed id is enough to notice a stream that is out of step.
-	const correlationID = 0x6b716221
-	if prepared, ok := e.call.Request.(protocol.PreparedMessage); ok {
-		prepared.Prepare(e.version)
+	switch {
+	case errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, io.EOF):
+		return fmt.Errorf("the broker closed the connection (if it always does, check TLS and SASL): %w", io.EOF)
+	case strings.Contains(err.Error(), "broker is too old"): // franz-go does not export this one
+		return fmt.Errorf("%w: %w", ErrUnsupported, err)
 	}
-	if err := protocol.WriteRequest(conn, e.version, correlationID, e.clientID, e.call.Request); err != nil {
-		return nil, err
-	}
-	head := wire.NewReader(conn, 8)
-	size, id := head.Int32(), head.Int32()
-	if head.Err() != nil {
-		return nil, head.Err()
-	}
-	if size < 4 || id != correlationID {
-		return nil, errors.New("the answer is not a Kafka response to this request")
-	}
-	body := wire.NewReader(conn, int(size)-4)
-	var err error
-	if e.result, err = e.read(body, e.version); err != nil {
-		return nil, err
-	}
-	body.Skip(body.Left())
-	return e, body.Err()
+	return err
 }
 
 // Err turns an error code of a response into an error.

@@ -6,54 +6,81 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
+	"strconv"
+	"strings"
 	"time"
+
+	"github.com/segmentio/kafka-go/sasl"
+	"github.com/twmb/franz-go/pkg/kgo"
+	franzsasl "github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/oauth"
 )
 
-// loginTimeout bounds the SASL exchange.
-const loginTimeout = 5 * time.Second
+// Config says how to reach the cluster.
+type Config struct {
+	Brokers    []string // host:port
+	ClientID   string
+	Rack       string
+	TLS        *tls.Config
+	SASL       sasl.Mechanism
+	OAuthToken func(context.Context) (string, error)
+	Dial       func(ctx context.Context, network, address string) (net.Conn, error)
+}
 
-// A DialFunc opens a connection.
-type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+// options ties dials and logins to open, and gives each timeout.
+func (cfg Config) options(open context.Context, timeout time.Duration) []kgo.Opt {
+	opts := []kgo.Opt{kgo.WithContext(open), kgo.ClientID(cfg.ClientID), kgo.Dialer(func(ctx context.Context, network, address string) (net.Conn, error) {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		defer context.AfterFunc(open, cancel)()
+		return cfg.dial(ctx, network, address)
+	})}
+	switch {
+	case cfg.SASL != nil:
+		opts = append(opts, kgo.SASL(mechanism{cfg.SASL, timeout}))
+	case cfg.OAuthToken != nil:
+		opts = append(opts, kgo.SASL(oauth.Oauth(func(ctx context.Context) (oauth.Auth, error) {
+			ctx, cancel := context.WithTimeout(ctx, timeout)
+			defer cancel()
+			token, err := cfg.OAuthToken(ctx)
+			if err != nil {
+				return oauth.Auth{}, fmt.Errorf("OAuthToken: %w", err)
+			}
+			return oauth.Auth{Token: strings.TrimSpace(token)}, nil
+		})))
+	}
+	return opts
+}
 
-// dialUntil ties dials and sockets to open. The Transport closes only idle
-// connections; one that waits for a silent broker would outlive Close.
-func (cfg Config) dialUntil(open context.Context) DialFunc {
+// dial applies TLS itself, because franz-go takes either a dialer or TLS.
+func (cfg Config) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	dial := cfg.Dial
 	if dial == nil {
 		dial = new(net.Dialer).DialContext
 	}
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		defer context.AfterFunc(open, cancel)()
-		conn, err := dial(ctx, network, address)
-		if err != nil {
-			return nil, err
-		}
-		s := &socket{Conn: conn, untie: context.AfterFunc(open, func() { _ = conn.Close() })}
-		if cfg.TLS != nil { // here, so that socket.Read sees plain text
-			settings := cfg.TLS.Clone()
-			host, _, _ := net.SplitHostPort(address)
-			settings.ServerName = cmp.Or(settings.ServerName, host)
-			s.Conn = tls.Client(conn, settings)
-		}
-		return s, nil
+	conn, err := dial(ctx, network, address)
+	if err != nil {
+		return nil, err
 	}
+	if cfg.TLS != nil {
+		settings := cfg.TLS.Clone()
+		host, _, _ := net.SplitHostPort(address)
+		settings.ServerName = cmp.Or(settings.ServerName, host)
+		conn = tls.Client(conn, settings)
+	}
+	return &socket{Conn: conn}, nil
 }
 
 type socket struct {
 	net.Conn
-	untie    func() bool
 	answered bool
 }
 
-// Read refuses a first answer that is not a small Kafka frame. The Transport
-// would take "HTTP/1.1 400" for lengths, and allocate gigabytes.
+// Read refuses a first answer that is not a small Kafka frame, whatever the lane's limit is.
 func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
 	if !s.answered && n > 0 {
 		if p[0] != 0 {
-			_ = s.Conn.Close()
 			return 0, fmt.Errorf("%v does not answer as a Kafka broker; check the port, and whether it needs TLS", s.RemoteAddr())
 		}
 		s.answered = true
@@ -61,16 +88,22 @@ func (s *socket) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (s *socket) Close() error {
-	s.untie()
-	return s.Conn.Close()
+// A mechanism is one of kafka-go's, for franz-go.
+type mechanism struct {
+	sasl.Mechanism
+	timeout time.Duration
 }
 
-// SetDeadline never clears the deadline. The Transport clears it just before it
-// logs in, and every request after that sets its own.
-func (s *socket) SetDeadline(t time.Time) error {
-	if t.IsZero() {
-		t = time.Now().Add(loginTimeout)
-	}
-	return s.Conn.SetDeadline(t)
+func (m mechanism) Authenticate(ctx context.Context, address string) (franzsasl.Session, []byte, error) {
+	host, port, _ := net.SplitHostPort(address)
+	number, _ := strconv.Atoi(port)
+	ctx = sasl.WithMetadata(ctx, &sasl.Metadata{Host: host, Port: number}) // MSK's IAM mechanism signs the host
+	bounded, cancel := context.WithTimeout(ctx, m.timeout)
+	defer cancel()
+	machine, first, err := m.Start(bounded)
+	return session(func(challenge []byte) (bool, []byte, error) { return machine.Next(ctx, challenge) }), first, err
 }
+
+type session func(challenge []byte) (done bool, response []byte, err error)
+
+func (s session) Challenge(challenge []byte) (bool, []byte, error) { return s(challenge) }

@@ -1,16 +1,13 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/listoffsets"
-	"github.com/segmentio/kafka-go/protocol/metadata"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/record"
 )
@@ -18,34 +15,44 @@ import (
 // NoLeader is the leader of a partition that has none, or does not exist.
 const NoLeader = -1
 
-// The timestamps that ask ListOffsets for the ends of a log.
-const (
-	LogEnd   = -1
-	LogStart = -2
-)
-
 // A Layout is topics by name. It is never changed once returned.
 type Layout map[string]Topic
 
 // A Topic is the leaders of its partitions, or why the broker gave none.
 type Topic struct {
-	Leaders []int32
+	ID      record.TopicID
+	Leaders []Leader
 	Err     error
 }
+
+// A Leader is a broker, and the epoch in which it leads a partition.
+type Leader struct{ Broker, Epoch int32 }
 
 // Missing reports whether the broker said that the topic does not exist.
 func (t Topic) Missing() bool { return errors.Is(t.Err, kafka.UnknownTopicOrPartition) }
 
-// Leader returns the broker that leads p, or NoLeader and the reason.
-func (l Layout) Leader(p record.Partition) (int32, error) {
-	topic := l[p.Topic]
+// Replaces reports whether t is known to be another topic than the one that had id.
+func (t Topic) Replaces(id record.TopicID) bool {
+	return t.Err == nil && t.ID != id && t.ID != record.TopicID{} && id != record.TopicID{}
+}
+
+// Leader returns the leader of p, or NoLeader and the reason.
+func (l Layout) Leader(p record.Partition) (Leader, error) {
+	topic, none := l[p.Topic], Leader{NoLeader, record.NoEpoch}
 	if topic.Err != nil {
-		return NoLeader, topic.Err
+		return none, topic.Err
 	}
-	if p.ID < 0 || int(p.ID) >= len(topic.Leaders) || topic.Leaders[p.ID] < 0 {
-		return NoLeader, kafka.LeaderNotAvailable
+	if p.ID < 0 || int(p.ID) >= len(topic.Leaders) || topic.Leaders[p.ID].Broker < 0 {
+		return none, kafka.LeaderNotAvailable
 	}
 	return topic.Leaders[p.ID], nil
+}
+
+// Known returns the latest layout of the client's topics, with no request.
+func (c *Client) Known() Layout {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.layout
 }
 
 // Layout returns the layout of the client's topics, no older than maxAge.
@@ -62,128 +69,52 @@ func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, erro
 // Refresh asks for the layout of the client's topics. With create, a broker that
 // is set to create topics on first use does so.
 func (c *Client) Refresh(ctx context.Context, create bool) (Layout, error) {
-	layout, err := c.describe(ctx, &metadata.Request{TopicNames: c.topics, AllowAutoTopicCreation: create})
-	if err == nil {
-		c.mu.Lock()
-		c.layout, c.layoutAt = layout, time.Now()
-		c.mu.Unlock()
+	asked := time.Now()
+	layout, err := c.describe(ctx, c.topics, create)
+	if err != nil {
+		return nil, err
 	}
-	return layout, err
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !asked.Before(c.layoutAt) { // or an older view could undo a newer one
+		c.layout, c.layoutAt = layout, asked
+	}
+	return c.layout, nil
 }
 
 // Describe asks for the layout of any topics.
 func (c *Client) Describe(ctx context.Context, topics []string) (Layout, error) {
-	return c.describe(ctx, &metadata.Request{TopicNames: topics})
+	return c.describe(ctx, topics, false)
 }
 
-func (c *Client) describe(ctx context.Context, request *metadata.Request) (Layout, error) {
-	response, err := Do[metadata.Response](ctx, c, Call{Broker: AnyBroker, Request: request})
+func (c *Client) describe(ctx context.Context, topics []string, create bool) (Layout, error) {
+	request := &kmsg.MetadataRequest{AllowAutoTopicCreation: create}
+	for _, topic := range topics {
+		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
+	}
+	response, err := Do[*kmsg.MetadataResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
 	if err != nil {
 		return nil, err
 	}
-	brokers := make([]int32, len(response.Brokers))
-	for i, broker := range response.Brokers {
-		brokers[i] = broker.NodeID
+	if err := Err(response.ErrorCode); err != nil {
+		return nil, fmt.Errorf("reading the metadata: %w", err)
 	}
-	slices.Sort(brokers)
-	c.mu.Lock()
-	c.brokers = brokers
-	c.mu.Unlock()
-
+	for _, broker := range response.Brokers {
+		c.Locate(broker.NodeID, broker.Host, broker.Port)
+	}
 	layout := Layout{}
 	for _, t := range response.Topics {
-		topic := Topic{Leaders: make([]int32, len(t.Partitions)), Err: Err(t.ErrorCode)}
-		for _, p := range t.Partitions {
-			if p.PartitionIndex < 0 || int(p.PartitionIndex) >= len(topic.Leaders) {
-				return nil, fmt.Errorf("the metadata of topic %q has partition %d of %d", t.Name, p.PartitionIndex, len(topic.Leaders))
-			}
-			topic.Leaders[p.PartitionIndex] = p.LeaderID
+		if t.Topic == nil {
+			continue
 		}
-		layout[t.Name] = topic
+		topic := Topic{ID: t.TopicID, Leaders: make([]Leader, len(t.Partitions)), Err: Err(t.ErrorCode)}
+		for _, p := range t.Partitions {
+			if p.Partition < 0 || int(p.Partition) >= len(topic.Leaders) {
+				return nil, fmt.Errorf("the metadata of topic %q has partition %d of %d", *t.Topic, p.Partition, len(topic.Leaders))
+			}
+			topic.Leaders[p.Partition] = Leader{p.Leader, p.LeaderEpoch}
+		}
+		layout[*t.Topic] = topic
 	}
 	return layout, nil
-}
-
-// Failures says why partitions are missing from a result.
-type Failures map[record.Partition]error
-
-// Add gives partitions one cause.
-func (f Failures) Add(err error, partitions ...record.Partition) {
-	for _, p := range partitions {
-		f[p] = err
-	}
-}
-
-// ListOffsets returns the LogStart or LogEnd of partitions, with one request to
-// each leader at once. With stable, the end is where the oldest open transaction began.
-func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition, which int64, stable bool) (map[record.Partition]int64, Failures) {
-	offsets, failures := map[record.Partition]int64{}, Failures{}
-	if len(partitions) == 0 {
-		return offsets, failures
-	}
-	layout, err := c.Layout(ctx, 100*time.Millisecond)
-	if err != nil {
-		failures.Add(err, partitions...)
-		return offsets, failures
-	}
-	led := map[int32][]record.Partition{}
-	for _, p := range partitions {
-		if leader, err := layout.Leader(p); err != nil {
-			failures[p] = err
-		} else {
-			led[leader] = append(led[leader], p)
-		}
-	}
-	merges := make(chan func(), len(led))
-	for leader, partitions := range led {
-		go func() {
-			response, err := c.listOffsets(ctx, leader, partitions, which, stable)
-			merges <- func() {
-				failures.Add(cmp.Or[error](err, kafka.OffsetNotAvailable), partitions...)
-				for _, t := range response.Topics {
-					for _, p := range t.Partitions {
-						if id := (record.Partition{Topic: t.Topic, ID: p.Partition}); p.ErrorCode != 0 {
-							failures[id] = Err(p.ErrorCode)
-						} else if p.Offset >= 0 {
-							offsets[id] = p.Offset
-							delete(failures, id)
-						}
-					}
-				}
-			}
-		}()
-	}
-	for range led {
-		(<-merges)()
-	}
-	return offsets, failures
-}
-
-func (c *Client) listOffsets(ctx context.Context, leader int32, partitions []record.Partition, which int64, stable bool) (listoffsets.Response, error) {
-	request := &listoffsets.Request{ReplicaID: -1, IsolationLevel: Isolation(stable)}
-	for topic, ids := range ByTopic(partitions) {
-		t := listoffsets.RequestTopic{Topic: topic}
-		for _, id := range ids {
-			t.Partitions = append(t.Partitions, listoffsets.RequestPartition{Partition: id, CurrentLeaderEpoch: -1, Timestamp: which})
-		}
-		request.Topics = append(request.Topics, t)
-	}
-	return Do[listoffsets.Response](ctx, c, Call{Broker: leader, Request: request})
-}
-
-// Isolation returns the protocol's isolation level.
-func Isolation(readCommitted bool) int8 {
-	if readCommitted {
-		return int8(kafka.ReadCommitted)
-	}
-	return int8(kafka.ReadUncommitted)
-}
-
-// ByTopic groups partition numbers by topic, as requests do.
-func ByTopic(partitions []record.Partition) map[string][]int32 {
-	topics := map[string][]int32{}
-	for _, p := range partitions {
-		topics[p.Topic] = append(topics[p.Topic], p.ID)
-	}
-	return topics
 }

@@ -42,7 +42,7 @@ type Config struct {
 	BufferLen, BufferBytes int
 	Processors, Window     int
 
-	FlushInterval, StallTimeout time.Duration
+	FlushInterval, CommitInterval, StallTimeout time.Duration
 	// A rebalance allows running batches DrainTimeout, and then the last commit CommitGrace.
 	DrainTimeout, CommitGrace time.Duration
 

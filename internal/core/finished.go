@@ -25,16 +25,10 @@ var errTruncated = errors.New("the log has been truncated")
 // that never replays a message while it skips a later one of the same lane.
 type finished struct {
 	order   resume.Order
-	settled spans.Set    // here, or inherited and since confirmed
-	epochs  []epochStart // of the blocks received, ascending
+	settled spans.Set // here, or inherited and since confirmed
 
 	inherited      spans.Set
 	inheritedEpoch int32
-}
-
-type epochStart struct {
-	offset int64
-	epoch  int32
 }
 
 // inherit takes over the spans stored with pos, or says why it does not.
@@ -59,9 +53,6 @@ func (f *finished) inherit(pos source.Start) error {
 // see must be given every block, in order. If the block puts the inherited spans
 // in doubt, it drops them and says why.
 func (f *finished) see(b *record.Block) (err error) {
-	if n := len(f.epochs); !b.Reset && (n == 0 || f.epochs[n-1].epoch != b.LeaderEpoch) {
-		f.epochs = append(f.epochs, epochStart{b.Span.From, b.LeaderEpoch})
-	}
 	if len(f.inherited) == 0 {
 		return nil
 	}
@@ -83,7 +74,6 @@ func (f *finished) see(b *record.Block) (err error) {
 func (f *finished) rewind(offset int64) {
 	if f != nil {
 		f.settled.Clip(spans.Span{To: offset})
-		f.epochs = f.epochs[:f.epochAt(offset-1)+1]
 	}
 }
 
@@ -101,21 +91,17 @@ func (f *finished) split(r Run) (start Run, inherited bool) {
 }
 
 // encode returns the metadata for a commit of base, which never falls.
-func (f *finished) encode(id record.Partition, base int64) string {
+func (f *finished) encode(id record.Partition, base int64, epochs record.Epochs) string {
 	if f == nil {
 		return ""
 	}
 	above := spans.Span{From: base, To: math.MaxInt64}
 	f.settled.Clip(above)
 	f.inherited.Clip(above)
-	f.epochs = f.epochs[max(f.epochAt(base), 0):]
 
 	payload := resume.Payload{Base: base, Order: f.order, LeaderEpoch: f.inheritedEpoch, Settled: slices.Clone(f.settled)}
 	if len(f.settled) > 0 {
-		i := f.epochAt(f.settled[0].From)
-		if payload.LeaderEpoch = f.epochs[i].epoch; i+1 < len(f.epochs) {
-			above.To = f.epochs[i+1].offset
-		}
+		payload.LeaderEpoch, above.To = epochs.At(f.settled[0].From)
 	}
 	if payload.LeaderEpoch == f.inheritedEpoch {
 		for _, span := range f.inherited {
@@ -124,13 +110,4 @@ func (f *finished) encode(id record.Partition, base int64) string {
 	}
 	payload.Settled.Clip(above)
 	return resume.Encode(id.Topic, id.ID, payload)
-}
-
-// epochAt returns the index of the epoch that holds offset, or -1.
-func (f *finished) epochAt(offset int64) int {
-	i := len(f.epochs) - 1
-	for i >= 0 && f.epochs[i].offset > offset {
-		i--
-	}
-	return i
 }

@@ -78,7 +78,7 @@ func (c *Core) ask(l *lease) {
 	}
 	d := l.demand
 	if d.Stream != l.stream {
-		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next}
+		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next, TopicID: l.topicID, Epoch: l.epochs.Before(l.next)}
 	}
 	d.Held = l.troubled()
 	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0)
@@ -100,11 +100,11 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 	if l == nil || l.stream != b.Stream {
 		return
 	}
-	if b.Reset && b.Span.From == b.Span.To { // the old checkpoints would undo the reset
-		c.end(l)
-		c.pin(c.open(l.id, b.Span.To))
+	if b.Reset && b.Span.From == b.Span.To {
+		c.reopen(l, source.Position{Partition: l.id, TopicID: b.TopicID, Offset: b.Span.To, Epoch: b.LeaderEpoch})
 		return
 	}
+	l.epochs.Add(b.Span.From, b.LeaderEpoch)
 	if l.finished != nil {
 		if err := l.finished.see(b); err != nil {
 			c.notify(IgnoredMetadata{l.id, l.committed, err})

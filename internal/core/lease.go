@@ -19,6 +19,8 @@ import (
 // committed ≤ due = min(released, the lowest hold) ≤ frontier.
 type lease struct {
 	id      record.Partition
+	topicID record.TopicID
+	epochs  record.Epochs // from due on
 	lanes   *lanes
 	leaving bool // it is being drained
 	ended   bool
@@ -92,7 +94,7 @@ func (c *Core) Open(now time.Time, start source.Start) {
 		c.lastSent = now
 	}
 	c.warmUntil = now.Add(warmUp)
-	l := c.open(start.Partition, start.Offset)
+	l := c.open(start.Position)
 	if start.Unsure {
 		c.doubt(now, l)
 	}
@@ -111,7 +113,8 @@ func (c *Core) Open(now time.Time, start source.Start) {
 	}
 }
 
-func (c *Core) open(id record.Partition, offset int64) *lease {
+func (c *Core) open(pos source.Position) *lease {
+	id, offset := pos.Partition, pos.Offset
 	if c.lanes[id] == nil {
 		limits := accumulator.Config[Run]{
 			Count: c.cfg.ChunkSize, Wait: c.cfg.FlushInterval, Bytes: c.cfg.ChunkBytes, Size: Run.bytes, Weight: Run.Len, Split: Run.split,
@@ -123,6 +126,7 @@ func (c *Core) open(id record.Partition, offset int64) *lease {
 	}
 	c.streams++
 	l := &lease{id: id, lanes: c.lanes[id], stream: c.streams, next: offset, frontier: offset, released: offset, due: offset, committed: offset}
+	l.topicID, l.epochs = pos.TopicID, record.EpochsBefore(pos.Epoch)
 	if c.cfg.SkipFinished {
 		l.finished = &finished{order: c.cfg.Order}
 	}
@@ -132,6 +136,17 @@ func (c *Core) open(id record.Partition, offset int64) *lease {
 	c.tier = unknownTier // a lone lease has other limits
 	c.stir(l)
 	return l
+}
+
+// reopen replaces l after its log has been cut back to a position, or replaced.
+// The old checkpoints would undo the reset. What l had not settled of the part
+// that is left must still be read.
+func (c *Core) reopen(l *lease, pos source.Position) {
+	if c.absorb(); l.due < pos.Offset {
+		pos.Offset, pos.Epoch = l.due, l.epochs.Before(l.due)
+	}
+	c.end(l)
+	c.pin(c.open(pos))
 }
 
 func byPartition(a, b *lease) int { return a.id.Compare(b.id) }

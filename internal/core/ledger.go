@@ -202,9 +202,14 @@ func (c *Core) commit(now time.Time) {
 		c.reassert(now)
 	}
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
-	urgent := c.cfg.Eager || c.drain.begun || 2*len(c.window) >= c.cfg.Window ||
-		slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
-	if len(c.dirty) == 0 || !urgent && !c.due(now, c.lastSent.Add(tick)) {
+	gap := c.cfg.CommitInterval
+	switch {
+	case c.drain.begun:
+		gap = 0
+	case !c.cfg.Eager && 2*len(c.window) < c.cfg.Window && !slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning }):
+		gap = max(gap, tick)
+	}
+	if len(c.dirty) == 0 || !c.due(now, c.lastSent.Add(gap)) {
 		return
 	}
 	slices.SortFunc(c.dirty, byPartition)
@@ -214,7 +219,10 @@ func (c *Core) commit(now time.Time) {
 		}
 		l.dirty, l.sending, c.lastSent = false, true, now
 		c.inFlight = append(c.inFlight, commitEntry{l, l.due, l.pinning})
-		c.ready.Commit = append(c.ready.Commit, source.Position{Partition: l.id, Offset: l.due, Metadata: l.finished.encode(l.id, l.due)})
+		l.epochs.Forget(l.due)
+		c.ready.Commit = append(c.ready.Commit, source.Position{
+			Partition: l.id, TopicID: l.topicID, Offset: l.due, Epoch: l.epochs.Before(l.due), Metadata: l.finished.encode(l.id, l.due, l.epochs),
+		})
 		return true
 	})
 }

@@ -1,7 +1,6 @@
 package core
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -13,7 +12,6 @@ import (
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/internal/spans"
-	"github.com/kqbatch/kqbatch/internal/wire"
 )
 
 var (
@@ -149,7 +147,7 @@ func (w *world) fetch(i, n int) bool {
 	binary.BigEndian.PutUint32(data[57:], uint32(records))
 	binary.BigEndian.PutUint32(data[17:], crc32.Checksum(data[21:], castagnoli))
 	fetched := record.Fetched{Partition: t.id, Next: span.From, HighWaterMark: int64(len(t.log)), Readable: int64(len(t.log))}
-	chunks, _ := fetched.Read(wire.NewReader(bytes.NewReader(data), len(data)), len(data), 1<<20)
+	chunks, _ := fetched.Split(data, 1<<20, true)
 	block, err := w.decoder.Decode(chunks[0], span.From)
 	if err != nil {
 		panic(err)

@@ -74,12 +74,15 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 	p.decodeAt = reached
 	p.decodeFault.Observe(time.Now(), err)
 	switch chunk := p.queue[0].chunk; {
+	case p.replaced && chunk != nil: // only the reset behind it still counts
+		p.queue, p.bytes = p.queue[len(p.queue)-1:], 0
 	case err != nil: // never skip: what follows was located by a header that is now in doubt
 		p.queue, p.bytes, p.fetchAt = nil, 0, reached
 		f.rest(p, corruptPause)
 	case chunk == nil:
 		p.queue = p.queue[1:]
 	case chunk.Done():
+		p.brisk = time.Since(p.queue[0].arrived) < briskTime
 		p.queue[0] = queued{}
 		p.queue, p.bytes = p.queue[1:], p.bytes-chunk.Size()
 	}

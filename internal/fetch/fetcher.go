@@ -31,6 +31,7 @@ type Config struct {
 	MinShare           int // the least to ask for from a partition, however many have a backlog
 	BatchLimit         int // see record.NewDecoder
 	ReadCommitted      bool
+	Rack               string
 	FromFirst          bool // where a position past the log end goes
 }
 
@@ -38,28 +39,38 @@ type Config struct {
 type Fetcher struct {
 	cfg     Config
 	client  *cluster.Client
+	lane    *cluster.Lane
 	log     *logs.Logger
 	blocks  chan *record.Block
 	reroute chan struct{}
 	ctx     context.Context
 	running sync.WaitGroup
 
-	mu         sync.Mutex
-	canFetch   sync.Cond
-	canDecode  sync.Cond
-	partitions []*partition
-	byID       map[record.Partition]*partition
-	turns      []*partition   // for a decoder; one may have ceased to be decodable
-	layout     cluster.Layout // nil until it is known
-	started    map[int32]bool // the leaders that have a goroutine
-	leaders    int            // brokers that lead any of the partitions
-	responses  uint64
+	mu           sync.Mutex
+	canFetch     sync.Cond
+	canDecode    sync.Cond
+	partitions   []*partition
+	byID         map[record.Partition]*partition
+	turns        []*partition   // for a decoder; one may have ceased to be decodable
+	layout       cluster.Layout // nil until it is known
+	started      map[int32]bool // the brokers that have a goroutine
+	leaders      int            // brokers that serve any of the partitions
+	responses    uint64
+	leadersUntil time.Time // no follower is asked for until then
+	alerts       []func()
 }
 
 // A partition's fields are guarded by Fetcher.mu.
 type partition struct {
-	id     record.Partition
-	leader int32
+	id          record.Partition
+	leader      cluster.Leader
+	broker      int32 // that it is fetched from: the leader, or until followUntil a follower
+	followUntil time.Time
+
+	topicID   record.TopicID
+	epochs    record.Epochs // of the stream, up to fetchAt
+	confirmed int32         // the epoch of the last leader that has confirmed the position
+	replaced  bool          // the stream has ended with a reset backwards
 
 	stream                uint64 // as in the last source.Demand
 	wanted, trickle, held bool
@@ -72,6 +83,7 @@ type partition struct {
 
 	lagging bool   // its last answer left records
 	trimmed bool   // it is not fetched again until it is starved, or that would never end
+	brisk   bool   // its last chunk was decoded within briskTime
 	largest int    // record batch seen lately
 	served  uint64 // the last response that had records for it
 	end     int64
@@ -85,15 +97,16 @@ type partition struct {
 // A queued item is a chunk to decode, or a reset to pass on. It stays at the
 // head of its queue while a decoder has it.
 type queued struct {
-	chunk *record.Chunk
-	from  int64 // where the chunk begins
-	reset *record.Block
+	chunk   *record.Chunk
+	from    int64 // where the chunk begins
+	arrived time.Time
+	reset   *record.Block
 }
 
 // Start returns a fetcher for a number of partitions, which works until ctx ends.
-func Start(ctx context.Context, cfg Config, client *cluster.Client, log *logs.Logger, partitions int) *Fetcher {
+func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluster.Lane, log *logs.Logger, partitions int) *Fetcher {
 	f := &Fetcher{
-		cfg: cfg, client: client, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
+		cfg: cfg, client: client, lane: lane, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
 		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
 	f.canFetch.L, f.canDecode.L = &f.mu, &f.mu
@@ -132,24 +145,29 @@ func (f *Fetcher) Blocks() <-chan *record.Block { return f.blocks }
 // Demand implements source.Generation.
 func (f *Fetcher) Demand(demands []source.Demand) {
 	f.mu.Lock()
-	defer f.mu.Unlock()
+	defer f.unlockAndLog()
 	added := false
 	for _, d := range demands {
 		p := f.byID[d.Partition]
 		if p == nil {
-			p, added = &partition{id: d.Partition, leader: cluster.NoLeader, end: -1}, true
+			p, added = &partition{id: d.Partition, leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader, end: -1}, true
 			f.partitions, f.byID[p.id] = append(f.partitions, p), p
 		}
 		if d.Stream != p.stream {
 			p.stream, p.fetchAt, p.decodeAt = d.Stream, d.From, d.From
 			p.queue, p.bytes, p.lagging = nil, 0, d.From < p.end
+			p.topicID, p.epochs, p.confirmed, p.replaced = d.TopicID, record.EpochsBefore(d.Epoch), record.NoEpoch, false
+			f.serve(p, p.leader.Broker)
 		}
 		p.wanted, p.trickle, p.held = d.Wanted, d.Trickle, d.Held
 		if f.offer(p); p.starved() || p.held {
 			f.canFetch.Broadcast()
 		}
 	}
-	if added && f.layout != nil && f.ctx.Err() == nil && f.assignLeaders() != nil {
+	if !added {
+		return
+	}
+	if f.layout = f.client.Known(); f.assignLeaders() != nil { // no older than the one that the start was settled by
 		f.askForLeaders()
 	}
 }
@@ -180,7 +198,7 @@ func (f *Fetcher) push(p *partition, item queued) {
 
 // hasRoom reports whether the worker would take p's next block.
 func (p *partition) hasRoom() bool {
-	return p.wanted || p.trickle && !p.lagging && p.bytes <= trickleBytes
+	return p.wanted || p.replaced || p.trickle && !p.lagging && p.bytes <= trickleBytes
 }
 
 func (p *partition) decodable() bool { return p.hasRoom() && len(p.queue) > 0 && !p.decoding }

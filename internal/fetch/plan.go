@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/segmentio/kafka-go/protocol/fetch"
+	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
 // peekPeriod is the longest time between two looks at the partitions that have no
@@ -16,12 +16,13 @@ const peekPeriod = 100 * time.Millisecond
 func (p *partition) starved() bool { return p.hasRoom() && len(p.queue) == 0 }
 
 // plan waits until there is something to ask of a broker, and returns the request.
-// It returns nil when ctx ends. last is when the previous one was made.
+// With no request, the query is of positions to validate, or nil when ctx has ended.
+// last is when the previous request was made.
 //
 // The broker's part of the prefetch is two responses: one being decoded and one in
 // flight. The partitions with a backlog share it equally, and one that has its share
 // queued is left out, so that it cannot take the room of the others.
-func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*fetch.Request, *query) {
+func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*kmsg.FetchRequest, *query) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var (
@@ -31,13 +32,19 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*fetc
 	for ; ctx.Err() == nil; f.canFetch.Wait() {
 		size := max(1, min(f.cfg.MaxBytes, f.cfg.Prefetch/2/max(f.leaders, 1)))
 		led = led[:0]
-		behind := 0
+		behind, unconfirmed := 0, []*partition(nil)
 		for _, p := range f.partitions {
-			if p.leader == broker && p.stream != 0 {
+			if p.broker == broker && p.stream != 0 && !p.replaced {
+				if p.unconfirmed() && !p.resting {
+					unconfirmed = append(unconfirmed, p)
+				}
 				if led = append(led, p); p.lagging || p.end < 0 {
 					behind++
 				}
 			}
+		}
+		if unconfirmed != nil {
+			return nil, newQuery(unconfirmed)
 		}
 		share := max(size/max(behind, 1), min(f.cfg.MinShare, size/8))
 		queued := makeRoom(led, size, share)

@@ -4,12 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
-	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/fetch"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
@@ -19,123 +17,117 @@ const (
 	// transferTime is allowed, beyond the usual timeout, for a large response.
 	transferTime = 20 * time.Second
 	maxThrottle  = 30 * time.Second
+	// lastByName is the last version of a fetch that names its topics.
+	lastByName = 12
 )
+
+// NewLane returns the connections for one member's fetches.
+func NewLane(cfg Config, client *cluster.Client) *cluster.Lane {
+	// A broker may pass MaxBytes to return one whole batch.
+	return client.NewBulkLane(transferTime, min(cfg.MaxBytes, cfg.Prefetch)+cfg.BatchLimit)
+}
+
+// byName is a fetch of topics that have no id.
+type byName struct{ *kmsg.FetchRequest }
+
+func (byName) MaxVersion() int16 { return lastByName }
 
 // fetchFrom keeps one request in flight to a broker, while there is room.
 func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
-	for last := (time.Time{}); ; {
+	var (
+		last     time.Time
+		timedOut bool
+	)
+	for {
 		request, q := f.plan(ctx, broker, last)
-		if last = time.Now(); request == nil {
+		if q == nil {
 			return
 		}
-		call := cluster.Call{Broker: broker, Request: request, Wait: f.cfg.MaxWait + transferTime}
-		res, err := cluster.Stream(ctx, f.client, call, q.read)
-		if ctx.Err() != nil {
-			return
+		if request == nil {
+			f.report(ctx, broker, f.validate(ctx, broker, q))
+			continue
 		}
-		outOfRange, failure := f.accept(ctx, broker, q, res, err)
+		q.sent = time.Now()
+		q.brisk, last = q.sent.Sub(last) < briskTime, q.sent
+		call := cluster.Call{Broker: broker, Request: request, Wait: f.cfg.MaxWait}
+		if _, named := q.names[record.TopicID{}]; named {
+			call.Request = byName{request}
+		}
+		if q.backlog || timedOut { // an idle consumer should notice a silent broker sooner
+			call.Wait += transferTime
+		}
+		var results map[record.Partition]*result
+		response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.lane, call)
+		if timedOut = errors.Is(err, context.DeadlineExceeded); err == nil {
+			results, err = f.read(q, response)
+		}
+		outOfRange, failure := f.accept(q, results, err)
 		if len(outOfRange) > 0 {
-			failure = errors.Join(failure, f.reset(ctx, outOfRange, q))
+			failure = errors.Join(failure, f.reset(ctx, broker, outOfRange, q))
 		}
-		if failure != nil && ctx.Err() == nil {
-			f.log.Retrying("fetch failed", failure, "broker", broker)
-			f.askForLeaders()
-		}
-		if err == nil && res.throttle > 0 {
-			cluster.Sleep(ctx, min(res.throttle, maxThrottle))
+		if f.report(ctx, broker, failure); response != nil && response.ThrottleMillis > 0 {
+			cluster.Sleep(ctx, min(time.Duration(response.ThrottleMillis)*time.Millisecond, maxThrottle))
 		}
 	}
+}
+
+func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
+	if failure != nil && ctx.Err() == nil {
+		f.log.Retrying("fetch failed", failure, "broker", broker)
+		f.askForLeaders()
+	}
+}
+
+func newQuery(partitions []*partition) *query {
+	q := &query{asked: make(map[record.Partition]asked, len(partitions)), names: map[record.TopicID]string{}}
+	for _, p := range partitions {
+		brisk := p.brisk && !p.held && (len(p.queue) == 0 || time.Since(p.queue[0].arrived) < briskTime)
+		q.asked[p.id], q.names[p.topicID], q.backlog = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, brisk}, p.id.Topic, q.backlog || p.lagging
+	}
+	return q
 }
 
 // request asks for share bytes of each partition, and size in all. A broker fills
 // a response in the order of the request, so the partitions with no backlog go
 // first, and then the hungriest.
-func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Duration) (*fetch.Request, *query) {
-	rank := map[bool]int{true: 1}
+func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Duration) (*kmsg.FetchRequest, *query) {
 	slices.SortStableFunc(partitions, func(a, b *partition) int {
-		if a.lagging != b.lagging {
-			return rank[a.lagging] - rank[b.lagging]
+		switch {
+		case a.lagging == b.lagging:
+			return cmp.Or(cmp.Compare(a.bytes, b.bytes), cmp.Compare(a.served, b.served))
+		case a.lagging:
+			return 1
 		}
-		return cmp.Or(cmp.Compare(a.bytes, b.bytes), cmp.Compare(a.served, b.served))
+		return -1
 	})
+	request := kmsg.NewPtrFetchRequest()
+	request.IsolationLevel, request.MaxWaitMillis = cluster.Isolation(f.cfg.ReadCommitted), int32(wait.Milliseconds())
+	request.ReplicaID, request.MinBytes, request.MaxBytes = -1, int32(min(f.cfg.MinBytes, size)), int32(size)
+	if time.Now().After(f.leadersUntil) {
+		request.Rack = f.cfg.Rack
+	}
 	room := int64(size)
-	q := &query{
-		offsets: make(map[record.Partition]int64, len(partitions)), streams: make(map[record.Partition]uint64, len(partitions)),
-		readCommitted: f.cfg.ReadCommitted, maxBytes: size, batchLimit: f.cfg.BatchLimit,
-	}
-	request := &fetch.Request{
-		ReplicaID: -1, SessionEpoch: -1, IsolationLevel: cluster.Isolation(f.cfg.ReadCommitted),
-		MaxWaitTime: int32(wait.Milliseconds()), MinBytes: int32(min(f.cfg.MinBytes, size)), MaxBytes: int32(size),
-	}
-	for _, p := range partitions {
+	for n, p := range partitions {
 		// A broker cuts a batch off at the limit, and that part is useless. So ask for
 		// whole batches, and for one at least.
 		most := max(share-share%max(p.largest, 1), p.largest)
 		if p.lagging {
-			if room <= 0 {
-				continue // it would cost the broker a look-up, and get nothing
+			if room <= 0 { // the rest would cost the broker a look-up each, and get nothing
+				partitions = partitions[:n]
+				break
 			}
 			room -= int64(most)
 			// A broker counts no more than this towards MinBytes, and a backlog must not wait.
 			request.MinBytes = min(request.MinBytes, int32(most))
 		}
-		q.offsets[p.id], q.streams[p.id] = p.fetchAt, p.stream
 		i := len(request.Topics) - 1
 		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
-			i, request.Topics = i+1, append(request.Topics, fetch.RequestTopic{Topic: p.id.Topic})
+			i, request.Topics = i+1, append(request.Topics, kmsg.FetchRequestTopic{Topic: p.id.Topic, TopicID: p.topicID})
 		}
-		request.Topics[i].Partitions = append(request.Topics[i].Partitions, fetch.RequestPartition{
-			Partition: p.id.ID, FetchOffset: p.fetchAt, CurrentLeaderEpoch: -1, LogStartOffset: -1,
-			PartitionMaxBytes: int32(most),
-		})
+		entry := kmsg.NewFetchRequestTopicPartition()
+		entry.Partition, entry.FetchOffset, entry.PartitionMaxBytes = p.id.ID, p.fetchAt, int32(most)
+		entry.CurrentLeaderEpoch = p.leader.Epoch // so that no later leader answers before the position is validated
+		request.Topics[i].Partitions = append(request.Topics[i].Partitions, entry)
 	}
-	return request, q
-}
-
-// accept queues what a response holds. It returns the partitions that need a
-// reset, and one of the errors.
-func (f *Fetcher) accept(ctx context.Context, broker int32, q *query, res *response, requestErr error) (outOfRange []*partition, failure error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.responses++
-	now := time.Now()
-	for _, p := range f.partitions {
-		// A new leader or a corrupt batch may have moved the position meanwhile.
-		if offset, asked := q.offsets[p.id]; !asked || offset != p.fetchAt || q.streams[p.id] != p.stream || p.leader != broker || ctx.Err() != nil {
-			continue
-		}
-		err := requestErr
-		if err == nil && res.results[p.id] != nil {
-			err = f.enqueue(p, res.results[p.id], res.hasRecords, now)
-		}
-		if p.fetchFault.Observe(now, err); err == nil {
-			p.backoff = cluster.Backoff{}
-			continue
-		}
-		f.rest(p, p.backoff.Next())
-		switch {
-		case !errors.Is(err, kafka.OffsetOutOfRange):
-			failure = fmt.Errorf("topic %q, partition %d, offset %d: %w", p.id.Topic, p.id.ID, p.fetchAt, err)
-		case len(p.queue) == 0: // until then, the position rests on unverified headers
-			outOfRange = append(outOfRange, p)
-		}
-	}
-	return outOfRange, failure
-}
-
-func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time) error {
-	for _, chunk := range res.chunks {
-		p.bytes += chunk.Size()
-		f.push(p, queued{chunk: chunk, from: p.fetchAt})
-		p.fetchAt, p.served, p.trimmed = chunk.Next(), f.responses, false
-	}
-	// It may have got nothing only because the response was full.
-	p.lagging = res.err == nil && res.Readable > p.fetchAt && (res.Largest > 0 || crowded)
-	if res.Largest > 0 {
-		p.largest = res.Largest
-	}
-	if res.err == nil {
-		p.end, p.endAt = res.HighWaterMark, now
-	}
-	return res.err
+	return request, newQuery(partitions)
 }

@@ -2,7 +2,7 @@ package fetch
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"maps"
 
 	"github.com/segmentio/kafka-go"
@@ -12,11 +12,18 @@ import (
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
-// reset moves the partitions whose position is outside their log.
-func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) (failure error) {
-	ids := make([]record.Partition, len(partitions))
-	for i, p := range partitions {
-		ids[i] = p.id
+// reset moves the partitions whose position is outside their log. One that has an
+// epoch goes to where the log was cut; only the others follow Offset.
+func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partition, q *query) (failure error) {
+	var ids []record.Partition
+	dated := &query{asked: map[record.Partition]asked{}}
+	for _, p := range partitions {
+		if ids = append(ids, p.id); q.asked[p.id].epoch != record.NoEpoch {
+			dated.asked[p.id] = q.asked[p.id]
+		}
+	}
+	if len(dated.asked) > 0 {
+		failure = f.validate(ctx, broker, dated)
 	}
 	starts, failures := f.client.ListOffsets(ctx, ids, cluster.LogStart, false)
 	ends, failed := f.client.ListOffsets(ctx, ids, cluster.LogEnd, false)
@@ -26,38 +33,32 @@ func (f *Fetcher) reset(ctx context.Context, partitions []*partition, q *query) 
 		rewinds, failed = f.client.ListOffsets(ctx, ids, cluster.LogEnd, f.cfg.ReadCommitted)
 		maps.Copy(failures, failed)
 	}
+
+	f.mu.Lock()
+	defer f.unlockAndLog()
+	unvalidated := failure != nil
 	for _, p := range partitions {
-		if err := failures[p.id]; err != nil {
-			failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
-			continue
+		_, hasEpoch := dated.asked[p.id]
+		start, end := starts[p.id].At, ends[p.id].At
+		outside := func(resumeAt int64) {
+			f.alert(p, "the position is outside the log", "log_start", start, "log_end", end, "resume_at", resumeAt)
 		}
-		offset, start, end := q.offsets[p.id], starts[p.id], ends[p.id]
-		var span spans.Span
-		switch rewind := min(rewinds[p.id], end); {
-		case offset < start:
-			span = spans.Span{From: offset, To: start}
-		case offset > end:
-			span = spans.Span{From: rewind, To: rewind}
-		default:
-			f.log.Retrying("a position that was outside the log is inside it again; either a broker was behind, or the log was truncated and has regrown",
-				kafka.OffsetOutOfRange, "topic", p.id.Topic, "partition", p.id.ID, "offset", offset)
-			continue
-		}
-		if f.move(ctx, p, q, span) {
-			f.log.Error("the position is outside the log", "topic", p.id.Topic, "partition", p.id.ID,
-				"offset", offset, "log_start", start, "log_end", end, "resume_at", span.To)
+		switch {
+		case !f.stands(p, q) || len(p.queue) > 0:
+		case failures[p.id] != nil:
+			failure = errors.Join(failure, p.failure(failures[p.id]))
+		case p.fetchAt < start:
+			outside(start)
+			f.push(p, queued{reset: &record.Block{Partition: p.id, Span: spans.Span{From: p.fetchAt, To: start}, LeaderEpoch: record.NoEpoch, Reset: true}})
+			p.epochs.Add(p.fetchAt, record.NoEpoch)
+			p.fetchAt = start
+		case hasEpoch && unvalidated:
+		case p.fetchAt > end:
+			outside(min(rewinds[p.id].At, end))
+			f.replace(p, min(rewinds[p.id].At, end), record.NoEpoch)
+		default: // a broker was behind, or a log that has no epochs was truncated and has regrown
+			failure = errors.Join(failure, p.failure(errors.Join(kafka.OffsetOutOfRange, errors.New("but it is inside the log again"))))
 		}
 	}
 	return failure
-}
-
-func (f *Fetcher) move(ctx context.Context, p *partition, q *query, span spans.Span) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if p.fetchAt != q.offsets[p.id] || p.stream != q.streams[p.id] || len(p.queue) > 0 || ctx.Err() != nil {
-		return false
-	}
-	p.fetchAt = span.To
-	f.push(p, queued{reset: &record.Block{Partition: p.id, Span: span, Reset: true}})
-	return true
 }

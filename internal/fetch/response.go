@@ -1,92 +1,172 @@
 package fetch
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/wire"
+)
+
+const (
+	// Messages point into the response only while responses and chunks go through
+	// faster than briskTime, and for a part of at least shareBytes. Otherwise chunks
+	// are copied, so that a slow batch pins a chunk and not the whole response.
+	briskTime  = 100 * time.Millisecond
+	shareBytes = 64 << 10
+	// followerTime is how long a partition is read from a follower before the leader is
+	// asked again, and how long the leaders serve all after a follower has failed.
+	followerTime = time.Minute
 )
 
 // A query is what one request asked for, and so what its response may hold.
 type query struct {
-	offsets       map[record.Partition]int64
-	streams       map[record.Partition]uint64
-	readCommitted bool
-	maxBytes      int
-	batchLimit    int
+	asked   map[record.Partition]asked
+	names   map[record.TopicID]string
+	sent    time.Time
+	backlog bool // it asked for one
+	brisk   bool // it follows hard on the one before
 }
 
-type response struct {
-	throttle   time.Duration
-	hasRecords bool
-	results    map[record.Partition]*result
+// asked is a partition as it was at the time of a request.
+type asked struct {
+	stream uint64
+	offset int64
+	epoch  int32
+	leader cluster.Leader
+	brisk  bool
 }
 
 // A result is one partition's answer. It can have both chunks and an error.
 type result struct {
 	record.Fetched
-	chunks []*record.Chunk
-	err    error
+	chunks  []*record.Chunk
+	replica int32 // that the leader prefers, or -1
+	err     error
 }
 
-// read parses a fetch response of version 4 to 11 as it arrives, so that record
-// bytes go from the socket to the buffers that messages will point into.
-func (q *query) read(r *wire.Reader, version int16) (*response, error) {
-	if version < 4 {
+// read splits a response into chunks. It takes no lock.
+func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Partition]*result, error) {
+	if response.Version < 4 {
 		return nil, errors.New("the broker is older than Kafka 0.11")
 	}
-	// A broker may pass maxBytes to return one whole batch.
-	if limit := int64(q.maxBytes) + int64(q.batchLimit); int64(r.Left()) > limit {
-		return nil, fmt.Errorf("a response of %d bytes is over the limit of %d; if it is genuine, raise BufferBytes above its size", r.Left(), limit)
-	}
-	res := &response{throttle: time.Duration(r.Int32()) * time.Millisecond, results: map[record.Partition]*result{}}
-	if version >= 7 {
-		if err := cluster.Err(r.Int16()); err != nil {
-			return nil, err
+	results := map[record.Partition]*result{}
+	for _, t := range response.Topics {
+		if t.Topic == "" {
+			t.Topic = q.names[t.TopicID]
 		}
-		r.Int32() // session id
-	}
-	for topics := r.Count(6); topics > 0 && r.Err() == nil; topics-- {
-		topic := r.Text()
-		for partitions := r.Count(30); partitions > 0; partitions-- {
-			id := record.Partition{Topic: topic, ID: r.Int32()}
-			if r.Err() != nil {
-				break
-			}
-			if _, asked := q.offsets[id]; !asked || res.results[id] != nil {
+		for i := range t.Partitions {
+			p := &t.Partitions[i]
+			id := record.Partition{Topic: t.Topic, ID: p.Partition}
+			a, ok := q.asked[id]
+			if !ok || results[id] != nil {
 				return nil, fmt.Errorf("the response has topic %q, partition %d unasked or twice", id.Topic, id.ID)
 			}
-			res.results[id] = q.readPartition(r, version, id)
-			res.hasRecords = res.hasRecords || len(res.results[id].chunks) > 0
+			res := &result{err: cluster.Err(p.ErrorCode), replica: p.PreferredReadReplica}
+			res.Partition, res.Next, res.HighWaterMark, res.Readable = id, a.offset, p.HighWatermark, p.HighWatermark
+			if f.cfg.ReadCommitted {
+				aborted := make([]record.Transaction, len(p.AbortedTransactions))
+				for i, txn := range p.AbortedTransactions {
+					aborted[i] = record.Transaction{Producer: txn.ProducerID, FirstOffset: txn.FirstOffset}
+				}
+				res.Aborted, res.Readable = record.NewAborted(aborted), p.LastStableOffset
+			}
+			if results[id] = res; res.err == nil {
+				res.chunks, res.err = res.Split(p.RecordBatches, f.cfg.BatchLimit, q.brisk && a.brisk && len(p.RecordBatches) >= shareBytes)
+			}
 		}
 	}
-	return res, r.Err()
+	return results, cluster.Err(response.ErrorCode)
 }
 
-func (q *query) readPartition(r *wire.Reader, version int16, id record.Partition) *result {
-	res := &result{err: cluster.Err(r.Int16())}
-	res.Partition, res.Next, res.HighWaterMark = id, q.offsets[id], r.Int64()
-	lastStable := r.Int64()
-	if version >= 5 {
-		r.Int64() // log start offset
+// stands reports whether p is as it was asked for. A new leader, a new stream or a
+// corrupt batch may have moved it meanwhile. The caller holds f.mu.
+func (f *Fetcher) stands(p *partition, q *query) bool {
+	a, ok := q.asked[p.id]
+	return ok && a.stream == p.stream && a.offset == p.fetchAt && a.leader == p.leader && !p.replaced && f.ctx.Err() == nil
+}
+
+// accept queues what a response holds. It returns the partitions that need a
+// reset, and one of the errors.
+func (f *Fetcher) accept(q *query, results map[record.Partition]*result, requestErr error) (outOfRange []*partition, failure error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.responses++
+	now, crowded := time.Now(), false
+	for _, res := range results {
+		crowded = crowded || len(res.chunks) > 0
 	}
-	var aborted []record.Transaction
-	for n := r.Count(16); n > 0 && r.Err() == nil; n-- {
-		aborted = append(aborted, record.Transaction{Producer: r.Int64(), FirstOffset: r.Int64()})
+	for _, p := range f.partitions {
+		if !f.stands(p, q) {
+			continue
+		}
+		err := requestErr
+		if res := results[p.id]; err == nil && res != nil {
+			err = f.enqueue(p, res, crowded, now)
+		}
+		switch {
+		case p.broker != p.leader.Broker && (err != nil || now.After(p.followUntil)): // the leader knows better
+			if requestErr != nil {
+				f.leadersUntil = now.Add(followerTime)
+			}
+			f.serve(p, p.leader.Broker)
+			if err != nil {
+				f.rest(p, p.backoff.Next())
+			}
+			continue
+		case err == nil:
+			p.fetchFault.Observe(now, nil)
+			p.backoff = cluster.Backoff{}
+			continue
+		case !errors.Is(err, kafka.OffsetOutOfRange):
+			failure = p.failure(err)
+		case len(p.queue) == 0: // until then, the position rests on unverified headers
+			outOfRange = append(outOfRange, p)
+		}
+		since := now
+		if errors.Is(err, context.DeadlineExceeded) {
+			since = q.sent
+		}
+		p.fetchFault.Observe(since, err)
+		f.rest(p, p.backoff.Next())
 	}
-	if res.Readable = res.HighWaterMark; q.readCommitted {
-		res.Aborted, res.Readable = record.NewAborted(aborted), lastStable
+	return outOfRange, failure
+}
+
+func (p *partition) failure(err error) error {
+	return fmt.Errorf("topic %q, partition %d, offset %d: %w", p.id.Topic, p.id.ID, p.fetchAt, err)
+}
+
+func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time) error {
+	if res.err == nil && p.epochs.Before(p.fetchAt) == record.NoEpoch && len(res.chunks) == 0 {
+		p.epochs = record.EpochsBefore(p.leader.Epoch) // this leader has all that is below
 	}
-	if version >= 11 {
-		r.Int32() // preferred read replica, which is set only for a client that names its rack
+	for _, start := range res.Epochs {
+		p.epochs.Add(start.Offset, start.Epoch)
 	}
-	if size := r.Count(1); res.err != nil {
-		r.Skip(size)
-	} else {
-		res.chunks, res.err = res.Read(r, size, q.batchLimit)
+	p.confirmed = p.leader.Epoch // it was before the fetch, and so is all that the fetch has brought
+	for _, chunk := range res.chunks {
+		p.bytes += chunk.Size()
+		f.push(p, queued{chunk: chunk, from: p.fetchAt, arrived: now})
+		p.fetchAt, p.served, p.trimmed = chunk.Next(), f.responses, false
 	}
-	return res
+	// It may have got nothing only because the response was full.
+	p.lagging = res.err == nil && res.Readable > p.fetchAt && (res.Largest > 0 || crowded)
+	if res.Largest > 0 {
+		p.largest = res.Largest
+	}
+	if res.err != nil {
+		return res.err
+	}
+	p.end, p.endAt = res.HighWaterMark, now
+	if res.replica >= 0 && f.cfg.Rack != "" {
+		p.followUntil = now.Add(followerTime)
+		f.serve(p, res.replica)
+	}
+	return nil
 }

@@ -19,11 +19,11 @@ const (
 // route follows the partitions' leaders.
 func (f *Fetcher) route(ctx context.Context) {
 	for maxAge := refreshPeriod; ; {
-		layout, err := f.client.Layout(ctx, maxAge)
+		_, err := f.client.Layout(ctx, maxAge)
 		if ctx.Err() != nil {
 			return
 		}
-		err = f.follow(layout, err)
+		err = f.follow(err)
 		wait := refreshPeriod
 		if maxAge = refreshPeriod / 2; err != nil {
 			f.log.Retrying("cannot find a partition's leader", err)
@@ -40,41 +40,52 @@ func (f *Fetcher) route(ctx context.Context) {
 	}
 }
 
-// follow applies a layout, or the failure to get one. If some partition may lack
+// follow applies the latest layout, or the failure to get one. If some partition may lack
 // a leader, it says why.
-func (f *Fetcher) follow(layout cluster.Layout, err error) error {
+func (f *Fetcher) follow(err error) error {
 	f.mu.Lock()
-	defer f.mu.Unlock()
+	defer f.unlockAndLog()
 	if err == nil {
-		f.layout = layout
+		f.layout = f.client.Known()
 		return f.assignLeaders()
 	}
 	for _, p := range f.partitions {
-		if p.leader == cluster.NoLeader {
+		if p.broker == cluster.NoLeader {
 			p.fetchFault.Observe(time.Now(), err)
 		}
 	}
 	return err
 }
 
-// assignLeaders starts a goroutine for each leader that has none. The caller holds f.mu.
+// assignLeaders applies f.layout. The caller holds f.mu.
 func (f *Fetcher) assignLeaders() (failure error) {
-	leaders := map[int32]bool{}
+	brokers := map[int32]bool{}
 	for _, p := range f.partitions {
+		f.checkTopic(p)
 		leader, err := f.layout.Leader(p.id)
-		if p.leader = leader; err != nil {
+		if leader != p.leader {
+			p.leader = leader
+			f.serve(p, leader.Broker)
+		}
+		if err != nil {
 			p.fetchFault.Observe(time.Now(), err)
 			failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
-			continue
-		}
-		if leaders[leader] = true; !f.started[leader] {
-			f.started[leader] = true
-			f.spawn(func() { f.fetchFrom(f.ctx, leader) })
+		} else {
+			brokers[p.broker] = true
 		}
 	}
-	f.leaders = len(leaders)
-	f.canFetch.Broadcast()
+	f.leaders = len(brokers)
 	return failure
+}
+
+// serve has p fetched from a broker, and starts that broker's goroutine if it has
+// none. The caller holds f.mu.
+func (f *Fetcher) serve(p *partition, broker int32) {
+	if p.broker = broker; broker != cluster.NoLeader && !f.started[broker] && f.ctx.Err() == nil {
+		f.started[broker] = true
+		f.spawn(func() { f.fetchFrom(f.ctx, broker) })
+	}
+	f.canFetch.Broadcast()
 }
 
 // askForLeaders has route look again soon.
@@ -103,7 +114,7 @@ func (f *Fetcher) watchEnds(ctx context.Context) {
 		f.mu.Lock()
 		for _, p := range f.partitions {
 			if end, ok := ends[p.id]; ok && p.endAt.Before(asked) {
-				p.end, p.endAt = end, asked
+				p.end, p.endAt = end.At, asked
 			}
 		}
 		f.mu.Unlock()

@@ -7,8 +7,7 @@ import (
 	"slices"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/joingroup"
-	"github.com/segmentio/kafka-go/protocol/syncgroup"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -17,10 +16,10 @@ import (
 var balancers = []kafka.GroupBalancer{kafka.RangeGroupBalancer{}, kafka.RoundRobinGroupBalancer{}}
 
 // assign does the leader's job.
-func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncgroup.RequestAssignment, error) {
-	chosen := slices.IndexFunc(balancers, func(b kafka.GroupBalancer) bool { return b.ProtocolName() == joined.ProtocolName })
+func (m *Member) assign(ctx context.Context, joined *kmsg.JoinGroupResponse) ([]kmsg.SyncGroupRequestGroupAssignment, error) {
+	chosen := slices.IndexFunc(balancers, func(b kafka.GroupBalancer) bool { return b.ProtocolName() == text(joined.Protocol) })
 	if chosen < 0 {
-		return nil, fmt.Errorf("the coordinator chose the protocol %q, which this member did not offer", joined.ProtocolName)
+		return nil, fmt.Errorf("the coordinator chose the protocol %q, which this member did not offer", text(joined.Protocol))
 	}
 	var (
 		members []kafka.GroupMember
@@ -29,7 +28,7 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 		noted   []string
 	)
 	for _, member := range joined.Members {
-		s, err := decodeSubscription(member.Metadata)
+		s, err := decodeSubscription(member.ProtocolMetadata)
 		if err != nil {
 			m.log.Warn("a member's subscription is unreadable; it gets no partitions", "member", member.MemberID, "error", err)
 			s = subscription{}
@@ -66,18 +65,18 @@ func (m *Member) assign(ctx context.Context, joined joingroup.Response) ([]syncg
 	notes := m.history.notes(noted, layout, committed)
 
 	shares := balancers[chosen].AssignGroups(members, all)
-	assignments := make([]syncgroup.RequestAssignment, len(joined.Members))
+	assignments := make([]kmsg.SyncGroupRequestGroupAssignment, len(joined.Members))
 	for i, member := range joined.Members {
 		theirs := map[string]note{}
 		for _, topic := range ours[member.MemberID] {
 			theirs[topic] = notes[topic]
 		}
-		assignments[i] = syncgroup.RequestAssignment{MemberID: member.MemberID, Assignment: encodeAssignment(shares[sortKey(member)], theirs)}
+		assignments[i] = kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: encodeAssignment(shares[sortKey(member)], theirs)}
 	}
 	return assignments, nil
 }
 
 // sortKey orders static members by their instance, which outlasts a member id.
-func sortKey(member joingroup.ResponseMember) string {
-	return cmp.Or(member.GroupInstanceID, member.MemberID)
+func sortKey(member kmsg.JoinGroupResponseMember) string {
+	return cmp.Or(text(member.InstanceID), member.MemberID)
 }

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/heartbeat"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/fetch"
@@ -38,7 +38,7 @@ type generation struct {
 }
 
 // begin starts the heartbeat, settles the start positions and starts to fetch.
-func (m *Member) begin(ctx context.Context, number int32, partitions []record.Partition, notes map[string]note) (*generation, error) {
+func (m *Member) begin(ctx context.Context, number int32, partitions []record.Partition, notes map[string]note, layout cluster.Layout) (*generation, error) {
 	g := &generation{m: m, memberID: m.id, assignment: source.Assignment{Generation: number}, late: make(chan []source.Start)}
 	g.live, g.lose = context.WithCancelCause(context.Background())
 	g.revoked, g.revoke = context.WithCancelCause(context.Background())
@@ -46,11 +46,11 @@ func (m *Member) begin(ctx context.Context, number int32, partitions []record.Pa
 	go g.heartbeat()
 	go g.watchTopics(notes)
 
-	if err := g.start(ctx, partitions, notes); err != nil {
+	if err := g.start(ctx, partitions, notes, layout); err != nil {
 		g.Close()
 		return nil, err
 	}
-	g.fetcher = fetch.Start(g.live, m.cfg.Fetch, m.client, m.log, len(partitions))
+	g.fetcher = fetch.Start(g.live, m.cfg.Fetch, m.client, m.fetches, m.log, len(partitions))
 	m.setFetcher(g.fetcher)
 	return g, nil
 }
@@ -96,25 +96,27 @@ func (g *generation) heartbeat() {
 	var (
 		cfg      = g.m.cfg
 		interval = min(time.Second, cfg.SessionTimeout/6)
-		request  = &heartbeat.Request{GroupID: cfg.Group, GenerationID: g.assignment.Generation, MemberID: g.memberID, GroupInstanceID: cfg.InstanceID}
+		request  = kmsg.HeartbeatRequest{Group: cfg.Group, Generation: g.assignment.Generation, MemberID: g.memberID, InstanceID: g.m.instance()}
 		expiry   = time.AfterFunc(cfg.SessionTimeout, func() {
 			g.lose(fmt.Errorf("no heartbeat was answered within the SessionTimeout of %v", cfg.SessionTimeout))
 		})
 		backoff cluster.Backoff
 	)
 	defer expiry.Stop()
+	defer g.m.observe(&g.m.status.Heartbeat, time.Time{}, nil)
 	for pause := interval; cluster.Sleep(g.live, pause); {
 		sent := time.Now()
-		_, err := ask(g.live, g.m, cluster.Call{Request: request, MaxVersion: heartbeatVersion}, ack.code)
+		_, err := ask(g.live, g.m, g.m.membership, cluster.Call{Request: new(request)}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
 		g.react(err)
 		switch {
 		case err == nil || errors.Is(err, kafka.RebalanceInProgress):
 			expiry.Reset(cfg.SessionTimeout - time.Since(sent))
-			pause, backoff = interval, cluster.Backoff{}
+			pause, backoff, err = interval, cluster.Backoff{}, nil
 		case g.live.Err() == nil:
 			g.m.log.Retrying("heartbeat failed", err)
 			pause = min(interval, backoff.Next())
 		}
+		g.m.observe(&g.m.status.Heartbeat, sent, err)
 	}
 }
 

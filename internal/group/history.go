@@ -13,7 +13,8 @@ import (
 // one whose old messages Offset "last" skips.
 type History struct {
 	mu      sync.Mutex
-	missing map[string]bool
+	missing map[string]bool // at some time, or else seen to be created again
+	ids     map[string]record.TopicID
 	// original is the partition count of a topic on which the group had no commit.
 	// Some of those partitions can miss their first generation, if a rebalance
 	// overtakes their owner's SyncGroup. That does not make them new.
@@ -22,15 +23,18 @@ type History struct {
 
 // NewHistory returns an empty history.
 func NewHistory() *History {
-	return &History{missing: map[string]bool{}, original: map[string]int32{}}
+	return &History{missing: map[string]bool{}, ids: map[string]record.TopicID{}, original: map[string]int32{}}
 }
 
 func (h *History) see(layout cluster.Layout) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for name, topic := range layout {
-		if topic.Missing() {
+		if topic.Missing() || topic.Replaces(h.ids[name]) {
 			h.missing[name] = true
+		}
+		if topic.Err == nil {
+			h.ids[name] = topic.ID
 		}
 	}
 }

@@ -13,23 +13,14 @@ import (
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/joingroup"
-	"github.com/segmentio/kafka-go/protocol/leavegroup"
-	"github.com/segmentio/kafka-go/protocol/syncgroup"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/fetch"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
-)
-
-// The last versions before the flexible encoding. They have static membership.
-const (
-	joinVersion      = 5
-	syncVersion      = 3
-	heartbeatVersion = 3
-	leaveVersion     = 3
 )
 
 const (
@@ -51,12 +42,14 @@ type Config struct {
 
 // A Member implements source.Member. Join and Leave belong to one goroutine.
 type Member struct {
-	cfg         Config
-	client      *cluster.Client
-	history     *History
-	log         *logs.Logger
-	coordinator atomic.Int32 // AnyBroker when it must be looked up
-	noMetadata  atomic.Bool  // the broker has refused commit metadata
+	cfg           Config
+	client        *cluster.Client
+	history       *History
+	log           *logs.Logger
+	coordinator   atomic.Int32 // AnyBroker when it must be looked up
+	metadataLimit atomic.Int32 // lowered when the broker refuses commit metadata
+
+	membership, commits, fetches *cluster.Lane
 
 	id string // kept across errors, or the group would wait for a ghost
 	// nudge goes into the subscription. A follower that rejoins with the same bytes
@@ -73,7 +66,9 @@ type Member struct {
 // share a client and a history.
 func NewMember(cfg Config, client *cluster.Client, history *History, log *logs.Logger) *Member {
 	m := &Member{cfg: cfg, client: client, history: history, log: log}
+	m.membership, m.commits, m.fetches = client.NewLane(), client.NewLane(), fetch.NewLane(cfg.Fetch, client)
 	m.coordinator.Store(cluster.AnyBroker)
+	m.metadataLimit.Store(resume.MaxLen)
 	return m
 }
 
@@ -88,10 +83,18 @@ func (m *Member) Status() source.Status {
 	return status
 }
 
-func (m *Member) observe(fault *source.Fault, err error) {
+// instance returns the protocol's nullable instance id.
+func (m *Member) instance() *string {
+	if m.cfg.InstanceID == "" {
+		return nil
+	}
+	return &m.cfg.InstanceID
+}
+
+func (m *Member) observe(fault *source.Fault, at time.Time, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	fault.Observe(time.Now(), err)
+	fault.Observe(at, err)
 }
 
 func (m *Member) setUnstarted(faults map[record.Partition]source.Fault) {
@@ -112,7 +115,7 @@ func (m *Member) Join(ctx context.Context) (source.Generation, error) {
 		g, err := m.join(ctx)
 		switch {
 		case err == nil:
-			m.observe(&m.status.Join, nil)
+			m.observe(&m.status.Join, time.Now(), nil)
 			return g, nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
@@ -125,7 +128,7 @@ func (m *Member) Join(ctx context.Context) (source.Generation, error) {
 			if errors.Is(err, kafka.InvalidSessionTimeout) {
 				err = fmt.Errorf("SessionTimeout of %v is outside the broker's group.min.session.timeout.ms and group.max.session.timeout.ms: %w", m.cfg.SessionTimeout, err)
 			}
-			m.observe(&m.status.Join, err)
+			m.observe(&m.status.Join, time.Now(), err)
 			m.log.Retrying("cannot join the group", err)
 		}
 		if !cluster.Sleep(ctx, backoff.Next()) {
@@ -146,26 +149,26 @@ func (m *Member) join(ctx context.Context) (*generation, error) {
 	if err != nil {
 		return nil, err
 	}
-	request := &syncgroup.Request{GroupID: m.cfg.Group, GenerationID: joined.GenerationID, MemberID: m.id, GroupInstanceID: m.cfg.InstanceID}
+	request := &kmsg.SyncGroupRequest{Group: m.cfg.Group, Generation: joined.Generation, MemberID: m.id, InstanceID: m.instance()}
 	if joined.LeaderID == m.id {
-		if request.Assignments, err = m.assign(ctx, joined); err != nil {
+		if request.GroupAssignment, err = m.assign(ctx, joined); err != nil {
 			return nil, fmt.Errorf("assigning partitions: %w", err)
 		}
 	}
-	synced, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: syncVersion, Wait: m.cfg.RebalanceTimeout},
-		func(r syncgroup.Response) int16 { return r.ErrorCode })
+	synced, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
+		func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
 	if err != nil {
 		return nil, err
 	}
-	partitions, notes, err := decodeAssignment(synced.Assignments)
+	partitions, notes, err := decodeAssignment(synced.MemberAssignment)
 	if err != nil {
 		return nil, err
 	}
 	if m.cfg.InstanceID != "" && m.outdated(partitions, notes) {
-		m.nudge = joined.GenerationID
+		m.nudge = joined.Generation
 		return nil, kafka.RebalanceInProgress
 	}
-	return m.begin(ctx, joined.GenerationID, partitions, m.history.learn(notes, layout))
+	return m.begin(ctx, joined.Generation, partitions, m.history.learn(notes, layout), layout)
 }
 
 // outdated reports whether an assignment was made for other topics. A static
@@ -175,14 +178,14 @@ func (m *Member) outdated(partitions []record.Partition, notes map[string]note) 
 		slices.ContainsFunc(partitions, func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
 }
 
-func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
-	request := &joingroup.Request{
-		GroupID: m.cfg.Group, MemberID: m.id, GroupInstanceID: m.cfg.InstanceID, ProtocolType: "consumer",
-		SessionTimeoutMS: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMS: int32(m.cfg.RebalanceTimeout.Milliseconds()),
+func (m *Member) sendJoin(ctx context.Context) (*kmsg.JoinGroupResponse, error) {
+	request := &kmsg.JoinGroupRequest{
+		Group: m.cfg.Group, MemberID: m.id, InstanceID: m.instance(), ProtocolType: "consumer",
+		SessionTimeoutMillis: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()),
 	}
 	subscription := encodeSubscription(m.cfg.Topics, m.nudge)
 	for _, balancer := range balancers {
-		request.Protocols = append(request.Protocols, joingroup.RequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
+		request.Protocols = append(request.Protocols, kmsg.JoinGroupRequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
 	}
 	if m.id == "" && m.cfg.InstanceID == "" {
 		// The group waits for a member from the moment that it gives out an id, and
@@ -192,8 +195,8 @@ func (m *Member) sendJoin(ctx context.Context) (joingroup.Response, error) {
 		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
 		ctx = patient
 	}
-	joined, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: joinVersion, Wait: m.cfg.RebalanceTimeout},
-		func(r joingroup.Response) int16 { return r.ErrorCode })
+	joined, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
+		func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
 	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
 		m.id = joined.MemberID
 	}
@@ -214,7 +217,7 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 			m.log.Retrying("waiting for a topic", fault)
 		}
 	}
-	m.observe(&m.status.Topics, fault)
+	m.observe(&m.status.Topics, time.Now(), fault)
 	return layout, nil
 }
 
@@ -226,8 +229,8 @@ func (m *Member) Leave(ctx context.Context) error {
 	}
 	var backoff cluster.Backoff
 	for attempt := 1; ; attempt++ {
-		request := &leavegroup.Request{GroupID: m.cfg.Group, Members: []leavegroup.RequestMember{{MemberID: m.id}}}
-		_, err := ask(ctx, m, cluster.Call{Request: request, MaxVersion: leaveVersion}, ack.code)
+		request := &kmsg.LeaveGroupRequest{Group: m.cfg.Group, MemberID: m.id, Members: []kmsg.LeaveGroupRequestMember{{MemberID: m.id}}}
+		_, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.LeaveGroupResponse) int16 { return r.ErrorCode })
 		if err == nil || errors.Is(err, kafka.UnknownMemberId) {
 			return nil
 		}

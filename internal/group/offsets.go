@@ -5,74 +5,91 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/bits"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol/offsetcommit"
-	"github.com/segmentio/kafka-go/protocol/offsetfetch"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
+
+var errUnanswered = errors.New("the coordinator did not answer for the partition")
 
 // Commit implements source.Generation.
 func (g *generation) Commit(ctx context.Context, positions []source.Position) []source.CommitResult {
 	codes, err := g.commit(ctx, positions)
 	results := make([]source.CommitResult, len(positions))
 	for i, pos := range positions {
-		switch code, answered := codes[pos.Partition]; {
-		case answered:
+		if code, answered := codes[pos.Partition]; answered {
 			results[i] = source.CommitResult{Err: cluster.Err(code), Refused: ofOnePartition(code)}
-		default:
+		} else {
 			results[i].Err = cmp.Or(err, errUnanswered)
 		}
 	}
 	return results
 }
 
-var errUnanswered = errors.New("the coordinator did not answer for the partition")
-
 // ofOnePartition reports whether an error code says nothing about the group.
 func ofOnePartition(code int16) bool {
-	return kafka.Error(code) == kafka.TopicAuthorizationFailed || kafka.Error(code) == kafka.UnknownTopicOrPartition
+	err := kafka.Error(code)
+	return err == kafka.TopicAuthorizationFailed || err == kafka.UnknownTopicOrPartition || err == kafka.UnknownTopicID
 }
+
+// commitByName is a commit for topics that have no id.
+type commitByName struct{ *kmsg.OffsetCommitRequest }
+
+func (commitByName) MaxVersion() int16 { return 9 }
 
 // commit returns the error code of each partition that was answered.
 func (g *generation) commit(ctx context.Context, positions []source.Position) (map[record.Partition]int16, error) {
 	if g.live.Err() != nil {
 		return nil, context.Cause(g.live)
 	}
-	bare := g.m.noMetadata.Load()
-	request := &offsetcommit.Request{
-		GroupID: g.m.cfg.Group, GenerationID: g.assignment.Generation, MemberID: g.memberID,
-		GroupInstanceID: g.m.cfg.InstanceID, RetentionTimeMs: -1,
-	}
+	var (
+		m       = g.m
+		request = &kmsg.OffsetCommitRequest{
+			Group: m.cfg.Group, Generation: g.assignment.Generation, MemberID: g.memberID, InstanceID: m.instance(), RetentionTimeMillis: -1,
+		}
+		call           = cluster.Call{Request: request}
+		codes, names   = map[record.Partition]int16{}, map[record.TopicID]string{}
+		layout         = m.client.Known()
+		limit, longest = int(m.metadataLimit.Load()), 0
+	)
 	for _, pos := range positions {
-		if n := len(request.Topics); n == 0 || request.Topics[n-1].Name != pos.Partition.Topic {
-			request.Topics = append(request.Topics, offsetcommit.RequestTopic{Name: pos.Partition.Topic})
+		id := pos.Partition
+		if layout[id.Topic].Replaces(pos.TopicID) { // a broker that takes commits by name would give it to the new log
+			codes[id] = int16(kafka.UnknownTopicID)
+			continue
 		}
-		if bare {
-			pos.Metadata = ""
+		if n := len(request.Topics); n == 0 || request.Topics[n-1].Topic != id.Topic || request.Topics[n-1].TopicID != pos.TopicID {
+			request.Topics, names[pos.TopicID] = append(request.Topics, kmsg.OffsetCommitRequestTopic{Topic: id.Topic, TopicID: pos.TopicID}), id.Topic
 		}
-		topic := &request.Topics[len(request.Topics)-1]
-		topic.Partitions = append(topic.Partitions, offsetcommit.RequestPartition{
-			PartitionIndex: pos.Partition.ID, CommittedOffset: pos.Offset, CommittedLeaderEpoch: -1, CommittedMetadata: pos.Metadata,
-		})
+		metadata, topic := resume.Shrink(id.Topic, id.ID, pos.Metadata, limit), &request.Topics[len(request.Topics)-1]
+		longest = max(longest, len(metadata))
+		topic.Partitions = append(topic.Partitions, kmsg.OffsetCommitRequestTopicPartition{Partition: id.ID, Offset: pos.Offset, LeaderEpoch: pos.Epoch, Metadata: &metadata})
 	}
-	codes := map[record.Partition]int16{}
-	_, err := ask(ctx, g.m, cluster.Call{Request: request}, func(r offsetcommit.Response) (ofGroup int16) {
+	if _, named := names[record.TopicID{}]; named {
+		call.Request = commitByName{request}
+	} else if len(names) == 0 {
+		return codes, nil
+	}
+	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
 		for _, t := range r.Topics {
 			for _, p := range t.Partitions {
-				if codes[record.Partition{Topic: t.Name, ID: p.PartitionIndex}] = p.ErrorCode; !ofOnePartition(p.ErrorCode) {
+				if codes[record.Partition{Topic: cmp.Or(t.Topic, names[t.TopicID]), ID: p.Partition}] = p.ErrorCode; !ofOnePartition(p.ErrorCode) {
 					ofGroup = cmp.Or(ofGroup, p.ErrorCode)
 				}
 			}
 		}
 		return ofGroup
 	})
-	if errors.Is(err, kafka.OffsetMetadataTooLarge) && !bare {
-		g.m.noMetadata.Store(true)
-		g.m.log.Warn("the broker refuses the commit metadata; committing without it, so SkipFinished has no effect until offset.metadata.max.bytes is 4096 and the consumer restarts")
+	if errors.Is(err, kafka.OffsetMetadataTooLarge) && longest > 0 {
+		limit = 1 << bits.Len(uint(longest-1)) >> 1 // the next lower power of two
+		m.metadataLimit.Store(int32(limit))
+		m.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", limit)
 		return g.commit(ctx, positions)
 	}
 	g.react(err)
@@ -87,24 +104,31 @@ func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition
 	if len(partitions) == 0 {
 		return committed, failures, nil // an empty request would mean every topic
 	}
-	request := &offsetfetch.Request{GroupID: m.cfg.Group}
+	request := &kmsg.OffsetFetchRequest{Group: m.cfg.Group}
 	for topic, ids := range cluster.ByTopic(partitions) {
-		request.Topics = append(request.Topics, offsetfetch.RequestTopic{Name: topic, PartitionIndexes: ids})
+		request.Topics = append(request.Topics, kmsg.OffsetFetchRequestTopic{Topic: topic, Partitions: ids})
 	}
-	response, err := ask(ctx, m, cluster.Call{Request: request}, func(r offsetfetch.Response) int16 { return r.ErrorCode })
+	response, err := ask(ctx, m, m.commits, cluster.Call{Request: request}, func(r *kmsg.OffsetFetchResponse) int16 { return r.ErrorCode })
 	if err != nil {
 		return nil, nil, err
 	}
 	failures.Add(errUnanswered, partitions...)
 	for _, t := range response.Topics {
 		for _, p := range t.Partitions {
-			id := record.Partition{Topic: t.Name, ID: p.PartitionIndex}
+			id := record.Partition{Topic: t.Topic, ID: p.Partition}
 			if err := cluster.Err(p.ErrorCode); err != nil {
 				failures[id] = fmt.Errorf("reading its commit: %w", err)
-			} else if delete(failures, id); p.CommittedOffset >= 0 {
-				committed[id] = source.Position{Partition: id, Offset: p.CommittedOffset, Metadata: p.Metadata}
+			} else if delete(failures, id); p.Offset >= 0 {
+				committed[id] = source.Position{Partition: id, Offset: p.Offset, Epoch: p.LeaderEpoch, Metadata: text(p.Metadata)}
 			}
 		}
 	}
 	return committed, failures, nil
+}
+
+func text(nullable *string) string {
+	if nullable == nil {
+		return ""
+	}
+	return *nullable
 }

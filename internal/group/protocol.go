@@ -2,13 +2,15 @@ package group
 
 import (
 	"bytes"
-	"encoding/binary"
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
 
+	"github.com/twmb/franz-go/pkg/kbin"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/wire"
 )
 
 // This file is Kafka's consumer protocol: the bytes that members pass to each
@@ -29,40 +31,35 @@ type subscription struct {
 	ours   bool
 }
 
+// asVersion0 hides the later fields, which a kafka-go Reader declares and leaves out.
+func asVersion0(data []byte) []byte { return append([]byte{0, 0}, data[min(2, len(data)):]...) }
+
 func encodeSubscription(topics []string, nudge int32) []byte {
-	b := appendInt32([]byte{0, 0}, len(topics))
-	for _, topic := range topics {
-		b = appendText(b, topic)
-	}
-	return appendBytes(b, appendInt32([]byte(userDataTag), nudge))
+	return (&kmsg.ConsumerMemberMetadata{Topics: topics, UserData: kbin.AppendInt32([]byte(userDataTag), nudge)}).AppendTo(nil)
 }
 
-func decodeSubscription(data []byte) (s subscription, err error) {
-	r := wire.NewReader(bytes.NewReader(data), len(data))
-	r.Int16()
-	for n := r.Count(2); n > 0; n-- {
-		s.topics = append(s.topics, r.Text())
-	}
-	s.ours = bytes.HasPrefix(r.Bytes(), []byte(userDataTag))
-	return s, r.Err()
+func decodeSubscription(data []byte) (subscription, error) {
+	var s kmsg.ConsumerMemberMetadata
+	err := s.ReadFrom(asVersion0(data))
+	return subscription{s.Topics, bytes.HasPrefix(s.UserData, []byte(userDataTag))}, err
 }
 
 func encodeAssignment(partitions map[string][]int, notes map[string]note) []byte {
-	b := appendInt32([]byte{0, 0}, len(partitions))
+	a := kmsg.ConsumerMemberAssignment{UserData: []byte{}}
 	for _, topic := range slices.Sorted(maps.Keys(partitions)) {
-		b = appendInt32(appendText(b, topic), len(partitions[topic]))
+		t := kmsg.ConsumerMemberAssignmentTopic{Topic: topic}
 		for _, id := range partitions[topic] {
-			b = appendInt32(b, id)
+			t.Partitions = append(t.Partitions, int32(id))
 		}
+		a.Topics = append(a.Topics, t)
 	}
-	if len(notes) == 0 {
-		return appendBytes(b, nil)
+	if len(notes) > 0 {
+		a.UserData = kbin.AppendArrayLen([]byte(userDataTag), len(notes))
 	}
-	user := appendInt32([]byte(userDataTag), len(notes))
 	for topic, n := range notes {
-		user = appendInt32(appendInt32(appendText(user, topic), n.partitions), n.firstNew)
+		a.UserData = kbin.AppendInt32(kbin.AppendInt32(kbin.AppendString(a.UserData, topic), n.partitions), n.firstNew)
 	}
-	return appendBytes(b, user)
+	return a.AppendTo(nil)
 }
 
 // decodeAssignment returns no notes if another client led the group.
@@ -70,34 +67,25 @@ func decodeAssignment(data []byte) (partitions []record.Partition, notes map[str
 	if len(data) == 0 {
 		return nil, nil, nil
 	}
-	r := wire.NewReader(bytes.NewReader(data), len(data))
-	r.Int16()
-	for topics := r.Count(6); topics > 0; topics-- {
-		topic := r.Text()
-		for n := r.Count(4); n > 0; n-- {
-			partitions = append(partitions, record.Partition{Topic: topic, ID: r.Int32()})
+	var a kmsg.ConsumerMemberAssignment
+	err = a.ReadFrom(asVersion0(data))
+	for _, t := range a.Topics {
+		for _, id := range t.Partitions {
+			partitions = append(partitions, record.Partition{Topic: t.Topic, ID: id})
 		}
 	}
-	if user, ours := bytes.CutPrefix(r.Bytes(), []byte(userDataTag)); ours {
-		r, notes = wire.NewReader(bytes.NewReader(user), len(user)), map[string]note{}
-		for n := r.Count(10); n > 0; n-- {
-			topic := r.Text()
+	if user, ours := bytes.CutPrefix(a.UserData, []byte(userDataTag)); ours {
+		r := kbin.Reader{Src: user}
+		notes = map[string]note{}
+		for n := r.ArrayLen(); n > 0; n-- {
+			topic := r.String()
 			notes[topic] = note{partitions: r.Int32(), firstNew: r.Int32()}
 		}
+		err = cmp.Or(err, r.Complete())
 	}
-	if r.Err() != nil {
-		return nil, nil, fmt.Errorf("cannot read the leader's assignment: %w", r.Err())
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot read the leader's assignment: %w", err)
 	}
 	slices.SortFunc(partitions, record.Partition.Compare)
 	return slices.Compact(partitions), notes, nil
 }
-
-func appendInt32[N int | int32](b []byte, n N) []byte {
-	return binary.BigEndian.AppendUint32(b, uint32(n))
-}
-
-func appendText(b []byte, s string) []byte {
-	return append(binary.BigEndian.AppendUint16(b, uint16(len(s))), s...)
-}
-
-func appendBytes(b, data []byte) []byte { return append(appendInt32(b, len(data)), data...) }

@@ -20,7 +20,10 @@ const startPatience = time.Second
 // meanwhile.
 type starter struct {
 	*generation
-	notes  map[string]note
+	notes map[string]note
+	// layout is from before any offset was read. If a topic is created again later, its
+	// positions then have the old id, and are never taken for the new log's.
+	layout cluster.Layout
 	left   []record.Partition
 	chosen map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
 	faults map[record.Partition]source.Fault
@@ -31,8 +34,8 @@ type starter struct {
 //
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.
-func (g *generation) start(ctx context.Context, partitions []record.Partition, notes map[string]note) error {
-	s := &starter{generation: g, notes: notes, left: partitions, chosen: map[record.Partition]source.Start{}}
+func (g *generation) start(ctx context.Context, partitions []record.Partition, notes map[string]note, layout cluster.Layout) error {
+	s := &starter{generation: g, notes: maps.Clone(notes), layout: layout, left: partitions, chosen: map[record.Partition]source.Start{}}
 	var backoff cluster.Backoff
 	for began := time.Now(); ; {
 		starts, err := s.attempt()
@@ -43,7 +46,7 @@ func (g *generation) start(ctx context.Context, partitions []record.Partition, n
 			break
 		}
 		if err != nil {
-			g.m.observe(&g.m.status.Join, err)
+			g.m.observe(&g.m.status.Join, time.Now(), err)
 		}
 		if time.Since(began) >= g.m.cfg.RebalanceTimeout || !cluster.Sleep(ctx, backoff.Next()) {
 			return s.faults[s.left[0]].Err
@@ -70,6 +73,7 @@ func (g *generation) start(ctx context.Context, partitions []record.Partition, n
 // attempt returns the starts that it has settled. The error is one that concerns
 // the group, and not some of its partitions.
 func (s *starter) attempt() (starts []source.Start, groupErr error) {
+	s.follow()
 	unknown := slices.DeleteFunc(slices.Clone(s.left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
 	committed, failures, groupErr := s.m.fetchOffsets(s.live, unknown)
 	if groupErr != nil {
@@ -97,9 +101,10 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		if pos, ok := committed[p]; ok {
 			end, known := ends[p]
 			if !known {
-				end = -1
+				end.At = -1
 			}
-			starts = append(starts, source.Start{Position: pos, LogEnd: end})
+			pos.TopicID = s.layout[p.Topic].ID
+			starts = append(starts, source.Start{Position: pos, LogEnd: end.At})
 		}
 	}
 	s.note(failures)
@@ -109,12 +114,27 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	return starts, groupErr
 }
 
+// follow takes in the topics that have been created, or created again, since the
+// layout was made. They are newer than the group.
+func (s *starter) follow() {
+	s.layout = maps.Clone(s.layout)
+	for name, topic := range s.m.client.Known() {
+		if topic.Replaces(s.layout[name].ID) || topic.Err == nil && s.layout[name].Missing() {
+			s.notes[name] = note{}
+			maps.DeleteFunc(s.chosen, func(p record.Partition, _ source.Start) bool { return p.Topic == name })
+		}
+		if topic.Err == nil {
+			s.layout[name] = topic
+		}
+	}
+}
+
 func (s *starter) choose(partitions []record.Partition, which int64, stable bool, failures cluster.Failures) {
 	offsets, failed := s.m.client.ListOffsets(s.live, partitions, which, stable)
 	maps.Copy(failures, failed)
 	for _, p := range partitions {
 		if offset, ok := offsets[p]; ok {
-			s.chosen[p] = source.Start{Position: source.Position{Partition: p, Offset: offset}}
+			s.chosen[p] = source.Start{Position: source.Position{Partition: p, TopicID: s.layout[p.Topic].ID, Offset: offset.At, Epoch: offset.Epoch}}
 		}
 	}
 }

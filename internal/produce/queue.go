@@ -1,12 +1,14 @@
 package produce
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"slices"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/segmentio/kafka-go/protocol"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
 )
 
 // A queue is the messages of a Send that one partition has yet to take.
@@ -14,58 +16,118 @@ type queue struct {
 	partition int32
 	pending   []int // indexes of messages, in order
 	most      int   // messages in a batch; halved when the broker refuses one, doubled when it takes one
-	sent      int   // in the request in flight
-	err       error // of that request
+	squeeze   bool  // the first message is too large as it is
+	// batch is the record batch of the first sent messages. Until the broker has
+	// said what became of it, it is sent again unchanged.
+	batch []byte
+	sent  int
+	asked bool  // in this round
+	err   error // of this round
 }
 
-// partition places keys as Java's producer does.
-func partition(msgs []kafka.Message, count int) []*queue {
-	ids, queues := make([]int, count), make([]*queue, count)
-	for id := range ids {
-		ids[id], queues[id] = id, &queue{partition: int32(id), most: len(msgs)}
+// partition places keys as Java's producer does, and the other messages on
+// partitions that have a leader.
+func partition(msgs []kafka.Message, leaders []cluster.Leader) []*queue {
+	var (
+		all, led []int
+		queues   []*queue
+	)
+	for id, leader := range leaders {
+		all, queues = append(all, id), append(queues, &queue{partition: int32(id), most: len(msgs)})
+		if leader.Broker != cluster.NoLeader {
+			led = append(led, id)
+		}
 	}
 	for i, m := range msgs {
-		q := queues[kafka.Murmur2Balancer{}.Balance(m, ids...)]
+		choices := all
+		if m.Key == nil && led != nil {
+			choices = led
+		}
+		q := queues[kafka.Murmur2Balancer{}.Balance(m, choices...)]
 		q.pending = append(q.pending, i)
 	}
 	return queues
 }
 
-// batch copies the bytes of the next batch. A request that is abandoned may
-// still be written after Send has returned them to its caller.
-func (q *queue) batch(msgs []kafka.Message) (records []protocol.Record, size int) {
-	for _, i := range q.pending[:min(len(q.pending), q.most)] {
-		m := msgs[i]
-		if len(records) > 0 && size+Size(m) > batchBytes {
-			break
+// divert moves the messages with no key away from partitions that have lost their leader.
+func divert(queues []*queue, msgs []kafka.Message, ses *session) {
+	offline := func(q *queue) bool { return errors.Is(q.err, kafka.LeaderNotAvailable) }
+	online := slices.DeleteFunc(slices.Clone(queues), offline)
+	for _, q := range queues {
+		if !offline(q) || len(online) == 0 {
+			continue
 		}
-		r := protocol.Record{Time: m.Time, Key: protocol.NewBytes(bytes.Clone(m.Key)), Value: protocol.NewBytes(bytes.Clone(m.Value))}
-		for _, h := range m.Headers {
-			r.Headers = append(r.Headers, protocol.Header{Key: h.Key, Value: bytes.Clone(h.Value)})
+		to, before := online[rand.N(len(online))], len(q.pending)
+		q.pending = slices.DeleteFunc(q.pending, func(i int) bool {
+			if msgs[i].Key == nil {
+				to.pending = append(to.pending, i)
+			}
+			return msgs[i].Key == nil
+		})
+		if len(q.pending) < before {
+			q.abandon(ses)
 		}
-		records, size = append(records, r), size+Size(m)
 	}
-	q.sent = len(records)
-	return records, size
 }
 
-// apply moves the queue on by the result of its last request. A batch that is
-// refused for what it holds is halved until the message at fault stands alone.
-func (q *queue) apply(msgs []kafka.Message) (stored []int, refused, failure error) {
-	tooLarge := errors.Is(q.err, kafka.MessageSizeTooLarge) || errors.Is(q.err, kafka.RecordListTooLarge)
+// abandon gives up on learning what became of the batch that was sent.
+func (q *queue) abandon(ses *session) {
+	if q.batch != nil {
+		q.batch = nil
+		ses.forget(q.partition)
+	}
+}
+
+// fill prepares the next batch within room bytes, and reports whether it fits. In
+// an empty request, one message always does.
+func (q *queue) fill(msgs []kafka.Message, room int, ses *session) bool {
+	if q.batch != nil {
+		return len(q.batch) <= room || room == requestBytes
+	}
+	q.sent = 0
+	for size := batchOverhead; q.sent < min(len(q.pending), q.most); q.sent++ {
+		if size += Size(msgs[q.pending[q.sent]]); size > room && (q.sent > 0 || room < requestBytes) {
+			break
+		}
+	}
+	if q.sent > 0 {
+		q.batch = encode(msgs, q.pending[:q.sent], ses.identity(q.partition), q.squeeze)
+	}
+	return q.sent > 0
+}
+
+func isAny(err error, codes ...kafka.Error) bool {
+	return slices.ContainsFunc(codes, func(code kafka.Error) bool { return errors.Is(err, code) })
+}
+
+// apply moves the queue on by the result of the round. A batch that is refused for
+// what it holds is halved until the message at fault stands alone. If that is too
+// large, it is tried once more with gzip.
+func (q *queue) apply(msgs []kafka.Message, ses *session) (stored []int, refused, failure error) {
+	tooLarge := isAny(q.err, kafka.MessageSizeTooLarge, kafka.RecordListTooLarge)
 	switch {
-	case q.err == nil:
-		stored, q.pending = q.pending[:q.sent], q.pending[q.sent:]
-		q.most = min(2*q.most, len(msgs))
-	case !tooLarge && !errors.Is(q.err, kafka.InvalidRecord) && !errors.Is(q.err, kafka.InvalidTimestamp):
-		failure = q.err
+	case len(q.pending) == 0:
+	case !q.asked:
+		return nil, nil, q.err
+	case q.err == nil || isAny(q.err, kafka.DuplicateSequenceNumber):
+		stored, q.pending = q.pending[:q.sent:q.sent], q.pending[q.sent:]
+		q.most, q.squeeze = min(2*q.most, len(msgs)), false
+		ses.advance(q.partition, q.sent)
+	case isAny(q.err, kafka.OutOfOrderSequenceNumber, kafka.UnknownProducerId, kafka.InvalidProducerEpoch):
+		ses.forget(q.partition)
+		failure = fmt.Errorf("the broker has lost track of the producer: %v", q.err) //nolint:errorlint // it is not final
+	case !tooLarge && !isAny(q.err, kafka.InvalidRecord, kafka.InvalidTimestamp):
+		return nil, nil, q.err
 	case q.sent > 1:
 		q.most = q.sent / 2
+	case tooLarge && !q.squeeze:
+		q.most, q.squeeze = 1, true
 	default:
 		if refused = q.err; tooLarge {
-			refused = fmt.Errorf("a message of about %d bytes is over the topic's max.message.bytes: %w", Size(msgs[q.pending[0]]), q.err)
+			refused = fmt.Errorf("a message of about %d bytes, and %d with gzip, is over the topic's max.message.bytes: %w", Size(msgs[q.pending[0]]), len(q.batch), q.err)
 		}
-		q.pending = q.pending[1:]
+		q.pending, q.squeeze = q.pending[1:], false
 	}
+	q.batch = nil
 	return stored, refused, failure
 }

@@ -22,6 +22,7 @@ const (
 	atProducer    = 43
 	atCount       = 57
 	batchHeadLen  = 61
+	legacyHeadLen = 26 // formats v0 and v1 have the offset, length and magic in the same places
 
 	codecMask     = 0x07
 	logAppendTime = 0x08
@@ -33,7 +34,8 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// A batch is the bytes of one record batch, at least batchHeadLen of them.
+// A batch is the bytes of one record batch, at least its header. A legacy one is a
+// message of format v0 or v1, whose offset is that of the last that it wraps.
 type batch []byte
 
 // batchLen returns the whole length that the prefix of a batch declares.
@@ -47,12 +49,25 @@ func nextBatch(data []byte) batch { return batch(data[:batchLen(data)]) }
 func (b batch) int32(at int) int32 { return int32(binary.BigEndian.Uint32(b[at:])) }
 func (b batch) int64(at int) int64 { return int64(binary.BigEndian.Uint64(b[at:])) }
 
-func (b batch) base() int64        { return b.int64(0) }
-func (b batch) next() int64        { return b.base() + int64(b.int32(atLastDelta)) + 1 }
-func (b batch) leaderEpoch() int32 { return b.int32(atLeaderEpoch) }
-func (b batch) count() int         { return int(b.int32(atCount)) }
-func (b batch) codec() byte        { return b[atAttributes+1] & codecMask }
-func (b batch) is(flag byte) bool  { return b[atAttributes+1]&flag != 0 }
+func (b batch) base() int64       { return b.int64(0) }
+func (b batch) legacy() bool      { return b[atMagic] < 2 }
+func (b batch) count() int        { return int(b.int32(atCount)) }
+func (b batch) codec() byte       { return b[atAttributes+1] & codecMask }
+func (b batch) is(flag byte) bool { return b[atAttributes+1]&flag != 0 }
+
+func (b batch) next() int64 {
+	if b.legacy() {
+		return b.base() + 1
+	}
+	return b.base() + int64(b.int32(atLastDelta)) + 1
+}
+
+func (b batch) leaderEpoch() int32 {
+	if b.legacy() {
+		return NoEpoch
+	}
+	return b.int32(atLeaderEpoch)
+}
 
 func (b batch) verify() error {
 	if sum, want := crc32.Checksum(b[atAttributes:], castagnoli), uint32(b.int32(atCRC)); sum != want {

@@ -1,4 +1,4 @@
-// Package record decodes Kafka record batches (format v2).
+// Package record decodes Kafka record batches.
 //
 // Decoding checks every length and indexes the records without copying them.
 // A kafka.Message is built from the index once for each attempt, so whatever a
@@ -41,10 +41,11 @@ type Block struct {
 	// Span is the stretch. It begins where the partition's previous block ended,
 	// unless Reset is set.
 	Span spans.Span
-	// Reset says that the position was out of range. A reset forwards is a
-	// stretch that retention has deleted. A reset backwards has an empty Span
-	// at the new position.
+	// Reset says that the position is not in the log. A reset forwards is a stretch
+	// that retention has deleted. A reset backwards ends the stream: its empty Span,
+	// LeaderEpoch and TopicID are the last position that the log still has.
 	Reset         bool
+	TopicID       TopicID
 	LeaderEpoch   int32 // of the leader that wrote all of the records
 	HighWaterMark int64
 	Readable      int64  // how far a fetch could have gone, at its isolation level

@@ -79,7 +79,7 @@ func (c *Chunk) plain() (count int, ok bool) {
 	}
 	for epoch := nextBatch(data).leaderEpoch(); len(data) > 0; {
 		b := nextBatch(data)
-		if b.codec() != codecNone || b.leaderEpoch() != epoch {
+		if b.legacy() || b.codec() != codecNone || b.leaderEpoch() != epoch {
 			return 0, false
 		}
 		count += min(max(b.count(), 0), len(b)/minRecordLen)
@@ -91,6 +91,9 @@ func (c *Chunk) plain() (count int, ok bool) {
 // add appends the records of c's first batch to block: all of them, or none.
 func (d *Decoder) add(block *Block, c *Chunk, inPlace bool) error {
 	b := nextBatch(c.data)
+	if b.legacy() {
+		return d.addLegacy(block, b)
+	}
 	if err := b.verify(); err != nil {
 		return err
 	}

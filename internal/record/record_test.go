@@ -18,7 +18,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/kqbatch/kqbatch/internal/spans"
-	"github.com/kqbatch/kqbatch/internal/wire"
 )
 
 const testLimit = 8 << 20 // the window of kafka-go's zstd
@@ -65,11 +64,7 @@ func encodeBatch(base int64, codec byte, values ...[]byte) []byte {
 // decodeAll returns the blocks up to the first error.
 func decodeAll(d *Decoder, data []byte, from int64) (blocks []*Block, err error) {
 	fetched := &Fetched{Partition: testPartition, Next: from}
-	r := wire.NewReader(bytes.NewReader(data), len(data))
-	chunks, readErr := fetched.Read(r, len(data), d.limit)
-	if r.Err() != nil || r.Left() > 0 {
-		panic("Read did not consume exactly its bytes")
-	}
+	chunks, readErr := fetched.Split(data, d.limit, len(data)%2 == 0)
 	for _, chunk := range chunks {
 		for !chunk.Done() {
 			block, err := d.Decode(chunk, from)
@@ -186,7 +181,8 @@ func TestABadBatchIsRefusedWithinTheLimitAndNotSkipped(t *testing.T) {
 		want  string
 	}{
 		"a flipped bit":       {patch(batchHeadLen+7, 'X'), "CRC"},
-		"an old format":       {patch(atMagic, 1), "format v1"},
+		"a false old format":  {patch(atMagic, 1), ""},
+		"an unknown format":   {patch(atMagic, 3), "format v3"},
 		"a negative length":   {patch(atLength, 0xff), "less than a batch header"},
 		"a huge length":       {patch(atLength, 0x7f), "raise BufferBytes"},
 		"a negative offset":   {patch(0, 0x80), "out of range"},

@@ -56,11 +56,24 @@ func Ours(metadata string) bool { return strings.HasPrefix(metadata, family) }
 // Encode returns the metadata for a partition, or "" if nothing is settled. It
 // leaves out the highest spans if they do not all fit.
 func Encode(topic string, partition int32, p Payload) string {
+	return encode(topic, partition, p, MaxLen)
+}
+
+// Shrink returns what Encode gave within a lower limit.
+func Shrink(topic string, partition int32, metadata string, limit int) string {
+	if len(metadata) <= limit {
+		return metadata
+	}
+	p, _ := Decode(topic, partition, metadata) // on an error it is empty, and so is the result
+	return encode(topic, partition, p, limit)
+}
+
+func encode(topic string, partition int32, p Payload, limit int) string {
 	if len(p.Settled) == 0 {
 		return ""
 	}
 	data := binary.AppendVarint(binary.AppendUvarint([]byte{byte(p.Order)}, uint64(p.Base)), int64(p.LeaderEpoch))
-	room := 8 * (base64.RawStdEncoding.DecodedLen(MaxLen-len(prefix)) - crcLen)
+	room := 8 * (base64.RawStdEncoding.DecodedLen(max(limit-len(prefix), 0)) - crcLen)
 	w := bitWriter{data: data, used: 8 * len(data)}
 	end := p.Base - 1 // so that the first gap, which may be empty, is positive too
 	for _, span := range p.Settled {
@@ -71,6 +84,9 @@ func Encode(topic string, partition int32, p Payload) string {
 		w.gamma(gap)
 		w.gamma(length)
 		end = span.To
+	}
+	if end < p.Base {
+		return ""
 	}
 	return prefix + base64.RawStdEncoding.EncodeToString(binary.BigEndian.AppendUint32(w.data, checksum(topic, partition, w.data)))
 }

@@ -43,10 +43,12 @@ type Assignment struct {
 	Starts     []Start // by topic and partition
 }
 
-// A Position is a committed offset and the metadata stored with it.
+// A Position is a committed offset, the log that it belongs to, and the metadata stored with it.
 type Position struct {
 	Partition record.Partition
+	TopicID   record.TopicID
 	Offset    int64
+	Epoch     int32 // of the leader that wrote what precedes Offset, or record.NoEpoch
 	Metadata  string
 }
 
@@ -71,6 +73,8 @@ type Demand struct {
 	// blocks carry it.
 	Stream  uint64
 	From    int64
+	TopicID record.TopicID // these two say which log From is in, as in a Position
+	Epoch   int32
 	Wanted  bool // there is room for a block
 	Trickle bool // there is room for one if it is small, and the partition has no backlog
 	Held    bool // it may stay so for long: drop its prefetch if others need the room
@@ -78,10 +82,10 @@ type Demand struct {
 
 // Status is the broker side's part of a worker's statistics and health.
 type Status struct {
-	Join, Topics Fault
-	Prefetched   int // bytes
-	Partitions   map[record.Partition]PartitionStatus
-	Unstarted    map[record.Partition]Fault // assigned, with no start yet
+	Join, Heartbeat, Topics Fault
+	Prefetched              int // bytes
+	Partitions              map[record.Partition]PartitionStatus
+	Unstarted               map[record.Partition]Fault // assigned, with no start yet
 }
 
 // PartitionStatus describes the fetching of one partition.

@@ -15,13 +15,13 @@ var (
 
 func refs(offsets ...int64) (out []Ref) {
 	for _, offset := range offsets {
-		out = append(out, Ref{part, offset})
+		out = append(out, Ref{Partition: part, Offset: offset})
 	}
 	return out
 }
 
 func commit(h *History, g Generation, offset int64) {
-	c := &Commit{g, Ref{part, offset}}
+	c := &Commit{Generation: g, Ref: Ref{Partition: part, Offset: offset}}
 	h.Sent(c)
 	h.Stored(c)
 }
@@ -50,7 +50,7 @@ func TestEachCheckerFailsOnItsFaultAlone(t *testing.T) {
 			commit(h, Generation{"b", 2}, 0)
 		}, []Guarantee{NoRegression}},
 		"a late commit": {Rules{}, func(h *History) {
-			late := &Commit{first, Ref{part, 0}}
+			late := &Commit{Generation: first, Ref: Ref{Partition: part, Offset: 0}}
 			h.Sent(late)
 			write(h, 0)
 			commit(h, first, 1)

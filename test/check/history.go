@@ -18,19 +18,36 @@ type Partition struct {
 	ID    int32
 }
 
-// A Ref names a message.
+// A Ref names a message. A log that is truncated or created again reuses offsets, so
+// Life counts the times that had happened to any log when the message was written.
 type Ref struct {
 	Partition
 	Offset int64
+	Life   int
 }
+
+// LifeHeader is the header in which a message has its Life, as one byte, unless that is 0.
+const LifeHeader = "life"
 
 // Refs names messages.
 func Refs(msgs ...kafka.Message) []Ref {
 	refs := make([]Ref, len(msgs))
 	for i, m := range msgs {
-		refs[i] = Ref{Partition{m.Topic, int32(m.Partition)}, m.Offset}
+		refs[i] = Ref{Partition: Partition{m.Topic, int32(m.Partition)}, Offset: m.Offset}
+		if len(m.Headers) > 0 && m.Headers[0].Key == LifeHeader {
+			refs[i].Life = int(m.Headers[0].Value[0])
+		}
 	}
 	return refs
+}
+
+// A Change says that a partition's log is gone from Ref.Offset on, and that what is
+// written next has Ref.Life.
+type Change struct {
+	Ref
+	// A truncation has the last leader epoch before it, and a re-creation the former id.
+	Epoch   int32
+	TopicID [16]byte
 }
 
 // A Generation is one member's turn in one generation of the group.
@@ -43,6 +60,8 @@ type Generation struct {
 type Commit struct {
 	Generation
 	Ref
+	TopicID [16]byte
+	Epoch   int32
 }
 
 // A Call is one call of a processor.
@@ -71,6 +90,7 @@ type History struct {
 	log     map[Ref][]byte
 	written map[Ref]time.Time
 	settled map[Ref]bool
+	changes []Change
 }
 
 func (h *History) add(apply func(*replay)) {
@@ -95,6 +115,14 @@ func (h *History) Produced(ref Ref, key []byte) {
 // that was produced more than d ago.
 func (h *History) Isolated(stuck Partition, d time.Duration) {
 	h.add(func(r *replay) { r.isolated(stuck, h.written, r.now.Add(-d)) })
+}
+
+// Changed records a truncation or a re-creation.
+func (h *History) Changed(c Change) {
+	h.add(func(r *replay) { r.change(c) })
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.changes = append(h.changes, c)
 }
 
 // Seeded records an offset that something other than a consumer has stored.

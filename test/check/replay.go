@@ -3,12 +3,15 @@ package check
 import (
 	"cmp"
 	"maps"
+	"math"
 	"slices"
 	"time"
 )
 
 type message struct {
 	offset  int64
+	life    int
+	erased  bool     // by a change, at some time
 	before  *message // in its lane
 	lane    *lane
 	settled int // times
@@ -20,8 +23,10 @@ type lane struct {
 }
 
 type partition struct {
-	log        []*message
-	prefix     int // log[:prefix] is settled
+	log        []*message // as it is now
+	later      []*message // of the lives to come
+	changes    []Change   // so far
+	prefix     int        // log[:prefix] is settled
 	stored     int64
 	lastSettle time.Time
 	storedAt   int // the step at which stored was; 0 if never
@@ -42,6 +47,7 @@ type holding struct {
 type replay struct {
 	Report
 	rules      Rules
+	changes    []Change // of the whole history
 	step       int
 	now        time.Time
 	messages   map[Ref]*message
@@ -58,10 +64,10 @@ func (h *History) Check(rules Rules) Report {
 	defer h.mu.Unlock()
 	r := &replay{
 		Report: Report{Produced: len(h.log), Violations: map[Guarantee]int{}, first: map[Guarantee]string{}},
-		rules:  rules, messages: make(map[Ref]*message, len(h.log)), partitions: map[Partition]*partition{},
+		rules:  rules, changes: h.changes, messages: make(map[Ref]*message, len(h.log)), partitions: map[Partition]*partition{},
 		turns: map[Generation]*turn{}, holders: map[holding]*turn{}, sentAt: map[*Commit]int{},
 	}
-	r.load(h.log)
+	r.load(h.log, h.changes)
 	for i, e := range h.events {
 		r.step, r.now = i+1, e.at
 		e.apply(r)
@@ -77,15 +83,20 @@ func (r *replay) partition(id Partition) *partition {
 	return r.partitions[id]
 }
 
-func (r *replay) load(log map[Ref][]byte) {
+func (r *replay) load(log map[Ref][]byte, changes []Change) {
 	type laneID struct {
 		Partition
 		key string
 	}
 	lanes := map[laneID]*lane{}
-	for _, ref := range slices.SortedFunc(maps.Keys(log), func(a, b Ref) int { return cmp.Compare(a.Offset, b.Offset) }) {
-		m, p := &message{offset: ref.Offset}, r.partition(ref.Partition)
-		r.messages[ref], p.log = m, append(p.log, m)
+	for _, ref := range slices.SortedFunc(maps.Keys(log), func(a, b Ref) int { return cmp.Or(a.Life-b.Life, cmp.Compare(a.Offset, b.Offset)) }) {
+		m, p := &message{offset: ref.Offset, life: ref.Life}, r.partition(ref.Partition)
+		m.erased = erased(changes, ref.Partition, m, math.MaxInt)
+		if r.messages[ref] = m; slices.ContainsFunc(changes, func(c Change) bool { return c.Partition == ref.Partition && c.Life <= m.life }) {
+			p.later = append(p.later, m)
+		} else {
+			p.log = append(p.log, m)
+		}
 		id := laneID{Partition: ref.Partition}
 		switch {
 		case r.rules.Lanes == KeyLanes && log[ref] != nil:
@@ -99,7 +110,48 @@ func (r *replay) load(log map[Ref][]byte) {
 		}
 		m.lane = lanes[id]
 		m.before, m.lane.newest = m.lane.newest, m
+		for m.before != nil && erased(changes, ref.Partition, m.before, m.life) {
+			m.before = m.before.before
+		}
 	}
+}
+
+// erased reports whether m is gone from its log in a life.
+func erased(changes []Change, id Partition, m *message, life int) bool {
+	return slices.ContainsFunc(changes, func(c Change) bool {
+		return c.Partition == id && m.life < c.Life && c.Life <= life && m.offset >= c.Offset
+	})
+}
+
+// change cuts the log, and adds the messages that are written before its next change.
+func (r *replay) change(c Change) {
+	p := r.partition(c.Partition)
+	if c.TopicID != [16]byte{} { // the epochs begin again
+		p.changes = slices.DeleteFunc(p.changes, func(old Change) bool { return old.TopicID == [16]byte{} })
+	}
+	p.changes, p.stored, p.prefix = append(p.changes, c), min(p.stored, c.Offset), 0
+	p.log = slices.DeleteFunc(p.log, func(m *message) bool { return m.offset >= c.Offset })
+	next := math.MaxInt
+	for _, other := range r.changes {
+		if other.Partition == c.Partition && other.Life > c.Life {
+			next = min(next, other.Life)
+		}
+	}
+	for len(p.later) > 0 && p.later[0].life < next {
+		p.log, p.later = append(p.log, p.later[0]), p.later[1:]
+	}
+}
+
+// worth returns the offset in today's log from which a commit has the next owner
+// read. A commit that names a former log says so, and is worth no more than what is left of that.
+func (p *partition) worth(c *Commit) int64 {
+	offset := c.Offset
+	for _, change := range p.changes {
+		if change.TopicID != [16]byte{} && change.TopicID == c.TopicID || c.Epoch >= 0 && c.Epoch <= change.Epoch && change.TopicID == [16]byte{} {
+			offset = min(offset, change.Offset)
+		}
+	}
+	return offset
 }
 
 func (r *replay) assigned(a assignment) {
@@ -123,7 +175,7 @@ func (r *replay) sent(c *Commit) {
 	for p.prefix < len(p.log) && p.log[p.prefix].settled > 0 {
 		p.prefix++
 	}
-	if p.prefix < len(p.log) && p.log[p.prefix].offset < c.Offset {
+	if p.prefix < len(p.log) && p.log[p.prefix].offset < p.worth(c) {
 		r.violate(NoLoss, "the commit %v passes offset %d, which is not settled", *c, p.log[p.prefix].offset)
 	}
 
@@ -146,7 +198,7 @@ func (r *replay) stored(c *Commit) {
 			r.violate(NoRegression, "the commit %v was sent after offset %d was stored", *c, p.stored)
 		}
 	}
-	r.store(c.Ref)
+	r.store(Ref{Partition: c.Partition, Offset: r.partition(c.Partition).worth(c)})
 	if t := r.turns[c.Generation]; t != nil {
 		begun := t.begun[c.Partition]
 		t.open -= len(begun)
@@ -192,7 +244,7 @@ func (r *replay) began(call *Call) {
 }
 
 func (r *replay) enterLane(call *Call, ref Ref, m *message, inCall map[*message]bool) {
-	if m.before != nil && m.before.settled == 0 && !inCall[m.before] {
+	if m.before != nil && m.before.settled == 0 && !m.before.erased && !inCall[m.before] {
 		r.violate(LaneOrder, "%v began before offset %d of its lane was settled", ref, m.before.offset)
 	}
 	if !call.whole {
@@ -228,7 +280,7 @@ func (r *replay) settle(refs []Ref, cutShort bool) {
 				r.violate(HandOver, "%v was settled twice", ref)
 			}
 		}
-		if m.lane != nil && !cutShort {
+		if m.lane != nil && !cutShort && !m.erased {
 			m.lane.lastWritten = m
 		}
 	}
@@ -261,7 +313,7 @@ func (r *replay) conclude() {
 		for _, m := range p.log {
 			if m.settled == 0 {
 				r.Lost++
-				r.violate(Progress, "%v was never settled", Ref{id, m.offset})
+				r.violate(Progress, "%v was never settled", Ref{id, m.offset, m.life})
 			}
 		}
 		if n := len(p.log); n > 0 && p.stored <= p.log[n-1].offset {
@@ -269,7 +321,7 @@ func (r *replay) conclude() {
 		}
 	}
 	for _, l := range r.lanes {
-		if r.rules.Fenced && l.lastWritten != nil && l.lastWritten != l.newest {
+		if r.rules.Fenced && l.lastWritten != nil && l.lastWritten != l.newest && !l.newest.erased {
 			r.violate(LaneOrder, "a lane was left at offset %d, though it goes on to %d", l.lastWritten.offset, l.newest.offset)
 		}
 	}

@@ -47,7 +47,8 @@ type Rules struct {
 	Graceful bool
 	// Fenced says that no consumer was frozen, so each lane ends on its newest message.
 	Fenced bool
-	// Rewound says that a position was past the log end, so offsets may fall.
+	// Rewound says that a log was cut or replaced, or a position was past its end,
+	// so offsets may fall.
 	Rewound bool
 	// Shared says that other clients are in the group, whose commits are not recorded.
 	Shared bool

@@ -20,6 +20,9 @@ import (
 
 // A Farm is consumer processes of one topic. Start and Close belong to one goroutine.
 type Farm struct {
+	// Binary is what Start runs: at first, this program.
+	Binary string
+
 	dir       string
 	brokers   []string
 	ledger    *reader
@@ -35,8 +38,12 @@ type Process struct {
 
 // NewFarm keeps the ledger and the processes' logs in dir.
 func NewFarm(dir string, brokers []string, topic string, history *check.History) (*Farm, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
 	file, err := os.Create(filepath.Join(dir, "ledger"))
-	return &Farm{dir: dir, brokers: brokers, ledger: &reader{topic: topic, history: history, file: file, calls: map[callID]*check.Call{}}}, err
+	return &Farm{Binary: self, dir: dir, brokers: brokers, ledger: &reader{topic: topic, history: history, file: file, calls: map[callID]*check.Call{}}}, err
 }
 
 // CatchUp brings the history up to date with the ledger.
@@ -45,16 +52,12 @@ func (f *Farm) CatchUp() { f.ledger.catchUp() }
 // Start starts a consumer.
 func (f *Farm) Start(cfg kqbatch.Config, plan sink.Plan) (*Process, error) {
 	name := fmt.Sprintf("consumer-%d", len(f.processes))
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
 	log, err := os.Create(filepath.Join(f.dir, name+".log"))
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	p := &Process{Tap: tap.New(name, f.ledger.history, new(net.Dialer).DialContext), cmd: exec.Command(self)}
+	p := &Process{Tap: tap.New(name, f.ledger.history, new(net.Dialer).DialContext), cmd: exec.Command(f.Binary)}
 	p.Before = f.CatchUp
 	if p.proxy, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
 		return nil, err

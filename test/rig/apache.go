@@ -53,7 +53,7 @@ func StartApache(brokers int, settings ...string) (_ *Apache, err error) {
 			return nil, err
 		}
 	}
-	if _, err := Java(); err != nil { // fetch once, before the nodes race to
+	if _, err := java(KafkaVersion); err != nil { // fetch once, before the nodes race to
 		return nil, err
 	}
 	var nodes errgroup.Group
@@ -62,7 +62,7 @@ func StartApache(brokers int, settings ...string) (_ *Apache, err error) {
 			if err := os.WriteFile(a.file(id, "properties"), []byte(a.properties(id, addrs[brokers:2*brokers], settings)), 0o644); err != nil {
 				return err
 			}
-			format, _ := Java("-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool", "format", "-t", "a3FiYXRjaC10ZXN0LXJpZw", "-c", a.file(id, "properties"))
+			format, _ := java(KafkaVersion, "-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool", "format", "-t", "a3FiYXRjaC10ZXN0LXJpZw", "-c", a.file(id, "properties"))
 			if out, err := format.CombinedOutput(); err != nil {
 				return fmt.Errorf("formatting Kafka's storage: %w\n%s", err, out)
 			}
@@ -96,7 +96,8 @@ func (a *Apache) properties(id int, controllers, settings []string) string {
 		listeners += ",SASL_SSL://" + a.SecureAddr
 		extra = fmt.Sprintf(`ssl.keystore.type=PEM
 ssl.keystore.location=%s
-sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512,OAUTHBEARER
+listener.name.sasl_ssl.oauthbearer.sasl.jaas.config=org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";
 listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_%s="%s";
 listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
 connections.max.reauth.ms=3000
@@ -104,7 +105,11 @@ authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
 super.users=User:ANONYMOUS;User:%[2]s
 `, a.file(id, "pem"), User, Password)
 	} else {
-		extra = "broker.session.timeout.ms=3000\nbroker.heartbeat.interval.ms=500\n"
+		extra = fmt.Sprintf(`broker.session.timeout.ms=3000
+broker.heartbeat.interval.ms=500
+broker.rack=rack-%d
+replica.selector.class=org.apache.kafka.common.replica.RackAwareReplicaSelector
+`, id)
 	}
 	return fmt.Sprintf(`process.roles=broker,controller
 node.id=%d
@@ -136,7 +141,7 @@ func (a *Apache) Start(id int) error {
 		return err
 	}
 	defer log.Close()
-	node, err := Java("kafka.Kafka", a.file(id, "properties"))
+	node, err := java(KafkaVersion, "kafka.Kafka", a.file(id, "properties"))
 	if err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
 // The variables that point tests at Apache Kafka. cmd/withkafka sets them.
@@ -72,6 +73,12 @@ func Connect(t testing.TB, addrs []string, opts ...kgo.Opt) *Cluster {
 	return c
 }
 
+// Reconnect replaces the clients with ones that have no metadata cached.
+func (c *Cluster) Reconnect() {
+	fresh := Connect(c.t, c.Addrs)
+	c.Client, c.Admin = fresh.Client, fresh.Admin
+}
+
 // NewClient returns a franz-go client that is closed with the test.
 func (c *Cluster) NewClient(opts ...kgo.Opt) *kgo.Client {
 	client, err := kgo.NewClient(append([]kgo.Opt{
@@ -113,6 +120,24 @@ func (c *Cluster) Topic(partitions int, settings ...string) string {
 	name := Name()
 	require.NoError(c.t, CreateTopic(c.t.Context(), c.Admin, name, partitions, settings...))
 	return name
+}
+
+// Place creates a topic of one partition on the given brokers, led by the first.
+func (c *Cluster) Place(topic string, replicas []int32, settings ...string) {
+	if c.Fake != nil {
+		require.NoError(c.t, c.Fake.CreateTopic(topic, 1, nil))
+		require.NoError(c.t, c.Fake.MoveTopicPartition(topic, 0, replicas[0]))
+		c.Fake.SetFollowers(topic, 0, replicas[1:])
+		return
+	}
+	t := kmsg.CreateTopicsRequestTopic{Topic: topic, NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: replicas}}}
+	for _, setting := range settings {
+		key, value, _ := strings.Cut(setting, "=")
+		t.Configs = append(t.Configs, kmsg.CreateTopicsRequestTopicConfig{Name: key, Value: &value})
+	}
+	response, err := (&kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{t}, TimeoutMillis: 30_000}).RequestWith(c.t.Context(), c.Client)
+	require.NoError(c.t, err)
+	require.Zero(c.t, response.Topics[0].ErrorCode)
 }
 
 // Produce writes records and fills in their offsets.

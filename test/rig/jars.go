@@ -3,6 +3,7 @@
 package rig
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"os"
@@ -11,8 +12,11 @@ import (
 	"strings"
 )
 
+// toolsVersion is that of Kafka's Java clients and tools, and by default of its brokers.
+const toolsVersion = "4.4.0"
+
 // KafkaVersion is the Apache Kafka that the rig runs.
-const KafkaVersion = "4.4.0"
+var KafkaVersion = cmp.Or(os.Getenv("KQBATCH_KAFKA_VERSION"), toolsVersion)
 
 // Logging names a matching API and backend; Maven would pick an older API.
 var Logging = []string{"org.slf4j:slf4j-api:2.0.20", "org.slf4j:slf4j-simple:2.0.20"}
@@ -51,8 +55,10 @@ func ClassPath(artifacts ...string) (string, error) {
 }
 
 // Java returns a command that runs one of Apache Kafka's main classes.
-func Java(args ...string) (*exec.Cmd, error) {
-	classPath, err := ClassPath(append([]string{"org.apache.kafka:kafka_2.13:" + KafkaVersion, "org.apache.kafka:kafka-tools:" + KafkaVersion}, Logging...)...)
+func Java(args ...string) (*exec.Cmd, error) { return java(toolsVersion, args...) }
+
+func java(version string, args ...string) (*exec.Cmd, error) {
+	classPath, err := ClassPath(append([]string{"org.apache.kafka:kafka_2.13:" + version, "org.apache.kafka:kafka-tools:" + version}, Logging...)...)
 	if err != nil {
 		return nil, err
 	}

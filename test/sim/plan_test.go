@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"slices"
 	"time"
 
 	"pgregory.net/rapid"
@@ -34,6 +35,8 @@ const (
 	lateCommits     action = "delay commits"
 	refuseCommits   action = "refuse commits"
 	moveCoordinator action = "move coordinator"
+	truncate        action = "truncate"
+	recreate        action = "re-create"
 )
 
 // gracefulActions end no generation without a drain.
@@ -56,6 +59,7 @@ type plan struct {
 	Mode       string
 	Graceful   bool
 	Stuck      bool // one partition is, from the start until after the first steps
+	Rewritten  bool // logs are truncated, and the topic is created again
 	Partitions int
 	Keys       int
 	BufferLen  int
@@ -119,6 +123,10 @@ func drawPlan(t *rapid.T) plan {
 		p.Partitions, p.Config.CommitWindow, p.Config.BufferBytes = max(p.Partitions, 2), 8*p.Config.Processors, 0
 		p.Config.MaxRetry, p.Sink.Stragglers, p.Sink.Panics, p.Sink.Errors = kqbatch.RetryForever, 0, 0, min(p.Sink.Errors, 0.06)
 		p.Sink.StuckWhole = p.Config.BatchBy == kqbatch.PerPartition
+	}
+	// Under "last", a topic that is created again while no member runs is rightly skipped.
+	if p.Rewritten = !p.Graceful && p.Config.Offset == "first" && rapid.Bool().Draw(t, "rewritten"); p.Rewritten {
+		actions = append(slices.Clip(actions), truncate, truncate, truncate, recreate, recreate)
 	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 		return step{

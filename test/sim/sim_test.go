@@ -50,7 +50,7 @@ func TestSchedules(t *testing.T) {
 		tally["commits"] += report.Commits
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
-		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "SkipFinished": p.Config.SkipFinished} {
+		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished} {
 			if on {
 				tally[name]++
 			}
@@ -104,7 +104,7 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 			w.write(w.producer, partition, 1, true)
 		}
 	}
-	if !within(5*time.Minute, w.caughtUp) {
+	if !within(5*time.Minute, func() bool { return w.caughtUp() && (!p.Rewritten || w.complete()) }) {
 		err = errors.New(`violated "progress": the lag never reached 0`)
 		for _, m := range w.live {
 			w.log.Info("stuck", "stats", fmt.Sprintf("%+v", m.Stats()), "health", m.Healthy())
@@ -123,8 +123,11 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	} else if p.Config.Ordering == kqbatch.ByKey {
 		window++
 	}
+	if p.Rewritten { // a reset begins a new window
+		window = 0
+	}
 	return w.history.Check(check.Rules{
-		Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,
+		Rewound: p.Rewritten, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,
 	}), err
 }
 
@@ -140,6 +143,12 @@ func (w *world) do(s step) {
 		must(w.txn.EndTransaction(context.Background(), kgo.TransactionEndTry(commit)))
 	case moveLeaders:
 		w.placeLeaders(s.Target)
+	case truncate:
+		w.truncate(int32(s.Target%w.Partitions), s.Count)
+		w.write(w.producer, s.Target, s.Count, true)
+	case recreate:
+		w.recreate()
+		w.write(w.producer, s.Target, s.Count, true)
 	case moveCoordinator:
 		w.fake.RehashCoordinators()
 	case join:

@@ -6,6 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -113,5 +114,28 @@ func TestAnOutageOfKafkaIsNotAStall(t *testing.T) {
 		time.Sleep(6 * time.Minute)
 		require.ErrorContains(t, m.Healthy(), "cannot rejoin")
 		assert.NotErrorIs(t, m.Healthy(), kqbatch.ErrStalled)
+	})
+}
+
+func TestASilentBrokerIsReportedWithinTwoRequestTimeouts(t *testing.T) {
+	for _, key := range []kmsg.Key{kmsg.Heartbeat, kmsg.Fetch} {
+		withDefaults(t, func(t *testing.T, _ *world, m *member) {
+			m.fault(time.Hour, &key, tap.Fault{DropRequest: true})
+			assert.True(t, within(20*time.Second, func() bool { return m.Healthy() != nil }), key.Name())
+		})
+	}
+}
+
+func TestCommitIntervalSpacesCommitsButNotTheLast(t *testing.T) {
+	timed(t, 1, func(t *testing.T, w *world) {
+		w.fill(topic, 0, 1000, 1)
+		c := w.consumer(kqbatch.Config{CommitInterval: 4 * time.Second, ChunkSize: 1, Processors: 2}, time.Second, func([]kafka.Message) {})
+		require.NoError(t, c.Start(t.Context()))
+		time.Sleep(13500 * time.Millisecond)
+		assert.EqualValues(t, 3, c.Stats().Totals.Commits)
+		began := time.Now()
+		require.NoError(t, c.Stop(t.Context()))
+		assert.Less(t, time.Since(began), 2*time.Second)
+		assert.Equal(t, c.Stats().Totals.Messages, w.fake.GroupInfo("g").Commits[topic][0].Offset)
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"testing/synctest"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -43,11 +44,14 @@ type world struct {
 	live, all     []*member
 	background    sync.WaitGroup
 	produced      int
-	quietAt       time.Time // when the last fault ends
+	life          int // of what is written: see check.Ref
+	cuts          tap.Cuts
+	boundaries    map[int32][]int64 // between the writes to each partition
+	quietAt       time.Time         // when the last fault ends
 }
 
 func newWorld(p plan, log io.Writer) *world {
-	w := &world{plan: p, log: slog.New(slog.NewTextHandler(log, nil))}
+	w := &world{plan: p, boundaries: map[int32][]int64{}, log: slog.New(slog.NewTextHandler(log, nil))}
 	var err error
 	w.fake, err = kfake.NewCluster(kfake.Ports(9092, 9093, 9094), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic))
 	must(err)
@@ -82,20 +86,60 @@ func (w *world) placeLeaders(shift int) {
 
 // write produces records, which must be delivered if visible.
 func (w *world) write(client *kgo.Client, partition, n int, visible bool) {
+	id := check.Partition{Topic: topic, ID: int32(partition % w.Partitions)}
+	w.boundaries[id.ID] = append(w.boundaries[id.ID], w.end(id.ID))
 	records := make([]*kgo.Record, n)
 	for i := range records {
 		w.produced++
-		records[i] = &kgo.Record{Topic: topic, Partition: int32(partition % w.Partitions), Value: make([]byte, w.produced%17)}
+		records[i] = &kgo.Record{Topic: topic, Partition: id.ID, Value: make([]byte, w.produced%17)}
+		if w.life > 0 {
+			records[i].Headers = []kgo.RecordHeader{{Key: check.LifeHeader, Value: []byte{byte(w.life)}}}
+		}
 		if key := w.produced * w.produced % 101 % (w.Keys + 1); key > 0 {
 			records[i].Key = fmt.Append(nil, key)
 		}
 	}
 	must(client.ProduceSync(context.Background(), records...).FirstErr())
 	for _, r := range records {
-		if visible {
-			w.history.Produced(check.Ref{Partition: check.Partition{Topic: topic, ID: r.Partition}, Offset: r.Offset}, r.Key)
+		if offset, _ := w.cuts.Logical(id, r.Offset); visible {
+			w.history.Produced(check.Ref{Partition: id, Offset: offset, Life: w.life}, r.Key)
 		}
 	}
+}
+
+// end returns the end of a log, as the consumers see it.
+func (w *world) end(partition int32) int64 {
+	end, _ := w.cuts.Logical(check.Partition{Topic: topic, ID: partition}, w.fake.PartitionInfo(topic, partition).HighWatermark)
+	return end
+}
+
+// truncate has a new leader drop some of a partition's last writes.
+func (w *world) truncate(partition int32, dice int) {
+	boundaries := w.boundaries[partition]
+	if len(boundaries) == 0 {
+		return
+	}
+	synctest.Wait() // so that no answer is on its way from before the cut
+	keep, id, info := max(len(boundaries)-1-dice%3, 0), check.Partition{Topic: topic, ID: partition}, w.fake.PartitionInfo(topic, partition)
+	w.life, w.boundaries[partition] = w.life+1, boundaries[:keep]
+	w.history.Changed(check.Change{Ref: check.Ref{Partition: id, Offset: boundaries[keep], Life: w.life}, Epoch: info.Epoch})
+	w.cuts.Add(id, boundaries[keep], info.HighWatermark, info.Epoch)
+	must(w.fake.MoveTopicPartition(topic, partition, (info.Leader+1)%3))
+}
+
+func (w *world) recreate() {
+	synctest.Wait()
+	w.life, w.boundaries = w.life+1, map[int32][]int64{}
+	former := w.fake.TopicInfo(topic).TopicID
+	for p := range int32(w.Partitions) {
+		w.history.Changed(check.Change{Ref: check.Ref{Partition: check.Partition{Topic: topic, ID: p}, Life: w.life}, TopicID: former})
+	}
+	w.cuts.Delete()
+	must(w.fake.DeleteTopic(topic))
+	must(w.fake.CreateTopic(topic, int32(w.Partitions), nil))
+	w.producer.Close()
+	w.txn.Close()
+	w.producer, w.txn = w.client(), w.client(kgo.TransactionalID("txn"))
 }
 
 func (w *world) join(skip bool) *member {
@@ -104,7 +148,9 @@ func (w *world) join(skip bool) *member {
 		tap:  tap.New(name, &w.history, w.network.DialContext),
 		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
 	}
-	m.sink.Salt = uint64(len(w.all))
+	if m.sink.Salt = uint64(len(w.all)); w.Rewritten {
+		m.tap.Cuts = &w.cuts
+	}
 	opts := append(m.sink.Options(), kqbatch.WithLogger(w.log), kqbatch.WithBufferLen(w.BufferLen), kqbatch.WithFlushInterval(w.Flush),
 		kqbatch.WithBackoff(func(attempt int, _ error) time.Duration {
 			return time.Duration(min(attempt, 10)) * 100 * time.Millisecond
@@ -164,6 +210,11 @@ func (w *world) caughtUp() bool {
 	group := w.fake.GroupInfo(w.Config.Group)
 	return group != nil && !slices.ContainsFunc(w.fake.PartitionInfos(topic), func(p *kfake.PartitionInfo) bool {
 		commit, ok := group.Commits[topic][p.Partition]
-		return !ok || commit.Offset != p.HighWatermark
+		return !ok || commit.Offset != w.end(p.Partition) || w.cuts.Erased(check.Partition{Topic: topic, ID: p.Partition})
 	})
+}
+
+// complete tells a commit of the log's end from one that had the same offset in a former log.
+func (w *world) complete() bool {
+	return w.history.Check(check.Rules{Complete: true}).Violations[check.Progress] == 0
 }

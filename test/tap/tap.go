@@ -23,6 +23,7 @@ type Fault struct {
 	DropRequest  bool
 	DropResponse bool
 	Cut          bool                // close the connection instead
+	CutAfter     bool                // close it once the broker has answered
 	Refuse       int16               // answer a commit with this error code
 	Rewrite      func(body []byte)   // change the response
 	Answer       func(kmsg.Response) // fill in a response instead of the broker
@@ -32,6 +33,8 @@ type Fault struct {
 type Tap struct {
 	// Before, if set, is called before anything is recorded.
 	Before func()
+	// Cuts, if set, has logs appear truncated.
+	Cuts *Cuts
 
 	consumer string
 	history  *check.History
@@ -41,6 +44,7 @@ type Tap struct {
 	open     context.Context
 	close    context.CancelFunc
 	relays   sync.WaitGroup
+	names    sync.Map // of topics, by id
 
 	mu      sync.Mutex
 	cutting context.Context
@@ -120,7 +124,7 @@ func (t *Tap) Relay(ctx context.Context, client net.Conn, address string) error 
 	return nil
 }
 
-// exchange relays one request and its response: the consumer sends one at a time.
+// exchange relays one request and its response. A broker too takes one at a time.
 func (t *Tap) exchange(client, broker net.Conn) bool {
 	frame, err := readFrame(client)
 	if err != nil {
@@ -143,14 +147,18 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 	case fault.Refuse != 0 || fault.Answer != nil:
 		response = forge(frame, fault)
 	default:
-		if _, err := broker.Write(frame); err != nil {
+		if _, err := broker.Write(t.physical(key, frame)); err != nil {
 			return false
 		}
 		if response, err = readFrame(broker); err != nil {
 			return false
 		}
+		response = t.logical(key, frame, response)
 	}
-	observe(response[8:])
+	observe(response)
+	if fault.CutAfter {
+		return false
+	}
 	if fault.Rewrite != nil {
 		fault.Rewrite(response[8:])
 	}

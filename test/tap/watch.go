@@ -2,6 +2,7 @@ package tap
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -15,24 +16,65 @@ func must(err error) {
 	}
 }
 
-// parse reads a request. The consumer uses no flexible version.
+// parse reads a request.
 func parse(frame []byte) kmsg.Request {
 	request := kmsg.RequestForKey(int16(binary.BigEndian.Uint16(frame[4:])))
 	request.SetVersion(int16(binary.BigEndian.Uint16(frame[6:])))
-	must(request.ReadFrom(frame[14+binary.BigEndian.Uint16(frame[12:]):]))
+	body := frame[14+binary.BigEndian.Uint16(frame[12:]):]
+	if request.IsFlexible() {
+		body = body[1:] // no client sends tags in a header
+	}
+	must(request.ReadFrom(body))
 	return request
 }
 
+// headerLen is the length of a response up to its body.
+func headerLen(request kmsg.Request) int {
+	if request.IsFlexible() && request.Key() != kmsg.ApiVersions.Int16() {
+		return 9
+	}
+	return 8
+}
+
+func parseResponse(request kmsg.Request, frame []byte) kmsg.Response {
+	response := request.ResponseKind()
+	must(response.ReadFrom(frame[headerLen(request):]))
+	return response
+}
+
+// sized returns a frame of a header, which begins with room for the size, and a body.
+func sized(header []byte, body interface{ AppendTo([]byte) []byte }) []byte {
+	out := body.AppendTo(slices.Clone(header))
+	binary.BigEndian.PutUint32(out, uint32(len(out)-4))
+	return out
+}
+
 // watch records a request, and returns what records its response.
-func (t *Tap) watch(key kmsg.Key, frame []byte) func(body []byte) {
+func (t *Tap) watch(key kmsg.Key, frame []byte) func(response []byte) {
 	switch key {
 	case kmsg.OffsetCommit:
 		return t.watchCommit(parse(frame).(*kmsg.OffsetCommitRequest))
 	case kmsg.SyncGroup:
-		return func(body []byte) { t.watchSync(parse(frame).(*kmsg.SyncGroupRequest), body) }
+		return func(response []byte) { t.watchSync(parse(frame).(*kmsg.SyncGroupRequest), response) }
+	case kmsg.Metadata:
+		return func(response []byte) {
+			for _, topic := range parseResponse(parse(frame), response).(*kmsg.MetadataResponse).Topics {
+				if topic.Topic != nil && topic.TopicID != [16]byte{} {
+					t.names.Store(topic.TopicID, *topic.Topic)
+				}
+			}
+		}
 	default:
 		return func([]byte) {}
 	}
+}
+
+// name returns the name of a topic that a request or a response gives by name or by id.
+func (t *Tap) name(name string, id [16]byte) string {
+	if known, ok := t.names.Load(id); ok {
+		return known.(string)
+	}
+	return name
 }
 
 func (t *Tap) before() {
@@ -46,22 +88,24 @@ func (t *Tap) watchCommit(request *kmsg.OffsetCommitRequest) func([]byte) {
 	commits := map[check.Partition]*check.Commit{}
 	for _, topic := range request.Topics {
 		for _, p := range topic.Partitions {
-			id := check.Partition{Topic: topic.Topic, ID: p.Partition}
+			id := check.Partition{Topic: t.name(topic.Topic, topic.TopicID), ID: p.Partition}
 			commits[id] = &check.Commit{
 				Generation: check.Generation{Member: request.MemberID, ID: request.Generation},
 				Ref:        check.Ref{Partition: id, Offset: p.Offset},
+				TopicID:    topic.TopicID, Epoch: p.LeaderEpoch,
 			}
 			t.history.Sent(commits[id])
 		}
 	}
 	return func(body []byte) {
-		response := kmsg.OffsetCommitResponse{Version: request.Version}
-		must(response.ReadFrom(body))
+		response := parseResponse(request, body).(*kmsg.OffsetCommitResponse)
 		t.before()
 		for _, topic := range response.Topics {
 			for _, p := range topic.Partitions {
-				if p.ErrorCode == 0 {
-					t.history.Stored(commits[check.Partition{Topic: topic.Topic, ID: p.Partition}])
+				if id := (check.Partition{Topic: t.name(topic.Topic, topic.TopicID), ID: p.Partition}); p.ErrorCode == 0 {
+					if t.history.Stored(commits[id]); t.Cuts != nil {
+						t.Cuts.stored(id)
+					}
 				}
 			}
 		}
@@ -69,8 +113,7 @@ func (t *Tap) watchCommit(request *kmsg.OffsetCommitRequest) func([]byte) {
 }
 
 func (t *Tap) watchSync(request *kmsg.SyncGroupRequest, body []byte) {
-	response := kmsg.SyncGroupResponse{Version: request.Version}
-	must(response.ReadFrom(body))
+	response := parseResponse(request, body).(*kmsg.SyncGroupResponse)
 	if response.ErrorCode != 0 || len(response.MemberAssignment) == 0 {
 		return
 	}
@@ -97,14 +140,14 @@ func forge(frame []byte, fault Fault) []byte {
 	} else {
 		refusal := response.(*kmsg.OffsetCommitResponse)
 		for _, topic := range request.(*kmsg.OffsetCommitRequest).Topics {
-			refused := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic}
+			refused := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic, TopicID: topic.TopicID}
 			for _, p := range topic.Partitions {
 				refused.Partitions = append(refused.Partitions, kmsg.OffsetCommitResponseTopicPartition{Partition: p.Partition, ErrorCode: fault.Refuse})
 			}
 			refusal.Topics = append(refusal.Topics, refused)
 		}
 	}
-	out := response.AppendTo(append(make([]byte, 4), frame[8:12]...))
-	binary.BigEndian.PutUint32(out, uint32(len(out)-4))
-	return out
+	header := make([]byte, headerLen(request))
+	copy(header[4:], frame[8:12])
+	return sized(header, response)
 }
