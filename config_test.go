@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/sasl/plain"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -46,11 +47,13 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	k := NewKafka(KafkaConfig{Brokers: []string{" a , b:1,", "::1", "[::1]", "[::1]:2", ":3", "10.0.0.1"}})
 	assert.Empty(t, k.invalid)
 	assert.Equal(t, []string{"a:9092", "b:1", "[::1]:9092", "[::1]:9092", "[::1]:2", "localhost:3", "10.0.0.1:9092"}, k.cfg.Brokers)
-	for _, bad := range []string{"PLAINTEXT://a:9092", "a:", "a:port", "a:70000", "a b", "a:1;b:2", "kafka://me:hunter2@a"} {
+	for _, bad := range []string{"PLAINTEXT://a:9092", "a:", "a:port", "a:70000", "a b", "a:1;b:2", "kafka://me:hunter2@a", "me:hunter2,x@a:9092", "9092"} {
 		err := NewKafka(KafkaConfig{Brokers: []string{bad}}).invalid.err()
 		require.ErrorContains(t, err, "want host:port", bad)
 		assert.NotContains(t, err.Error(), "hunter2")
 	}
+	both := KafkaConfig{Brokers: []string{"a"}, SASL: plain.Mechanism{}, OAuthToken: func(context.Context) (string, error) { return "", nil }}
+	assert.ErrorContains(t, NewKafka(both).invalid.err(), "SASL and OAuthToken are both set")
 }
 
 func TestValidateNamesEachFaultAndItsFix(t *testing.T) {

@@ -25,7 +25,8 @@ import (
 // The processor may keep, sort or overwrite the slice: every attempt gets a new
 // one. It may change the bytes of keys, values and headers only in a call that
 // returns nil. A message that is kept pins the buffer that it points into, about
-// 256 KiB or one record batch, so copy what is kept for long.
+// 256 KiB or one record batch, and up to MaxBytes while a backlog goes through at
+// full speed. So copy what is kept for long.
 //
 // The context has the values of the one given to Start, but is cancelled only
 // when the work is cut short, and then the call's result is ignored.

@@ -40,7 +40,8 @@ func WithErrorHandler(handle func(ctx context.Context, msg kafka.Message, err er
 }
 
 // WithBufferLen bounds the messages that wait for a batch in each worker, and so
-// what a stop has left to run. Default ChunkSize × Processors.
+// what a stop has left to run. Partitions that are held have as many again, apart
+// from the others. Default ChunkSize × Processors.
 func WithBufferLen(n int) Option {
 	return func(o *options) {
 		o.bufferLen = n
@@ -92,8 +93,8 @@ func WithDeadLetter(store func(context.Context, []Failure) error) Option {
 // WithDeadLetterTopic is WithDeadLetter for a topic on the same cluster. Each
 // record has the original key, value and headers, followed by the headers
 // kqbatch-dlq-version, -topic, -partition, -offset, -error and -attempts. A
-// record that the topic refuses, as too large for one, is retried and holds the
-// commit until the topic takes it.
+// record that the topic refuses, as too large even with gzip for one, is retried and
+// holds its partition's commit until the topic takes it.
 func WithDeadLetterTopic(topic string) Option {
 	return func(o *options) {
 		o.deadLetterTopic = strings.TrimSpace(topic)

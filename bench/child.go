@@ -103,6 +103,9 @@ func (j job) measure() (out outcome, err error) {
 	case <-time.After(time.Minute):
 		return out, fmt.Errorf("%s delivered nothing", j.Contender)
 	}
+	if j.Stuck != "" {
+		return s.outlast(), nil
+	}
 	ends := []int(nil)
 	select {
 	case <-s.whole:
@@ -128,4 +131,17 @@ func (j job) measure() (out outcome, err error) {
 	out.Missing = s.missing(ends)
 	out.Calls, _ = s.snapshot()
 	return out, nil
+}
+
+// outlast waits until the partitions beside a stuck one have ended or stalled, and then
+// for a background commit.
+func (s *sink) outlast() (out outcome) {
+	for before, delivered := -1, 0; delivered > before; out.Calls, delivered = s.snapshot() {
+		before = delivered
+		time.Sleep(2 * stuckTime)
+	}
+	if _, delivered := s.snapshot(); delivered >= s.due() {
+		out.Missing = s.missing(append([]int{0}, slices.Repeat([]int{s.Data.Messages / s.Data.Partitions}, s.Data.Partitions-1)...))
+	}
+	return out
 }

@@ -43,10 +43,12 @@ func placeRecord(r **kgo.Record) (int, int64)    { return int((*r).Partition), (
 func ours(cfg kqbatch.Config) func(job, *sink) error {
 	return func(j job, s *sink) error {
 		cfg.Topic, cfg.Group, cfg.Offset, cfg.Workers, cfg.Processors, cfg.ChunkSize = j.Topic, j.Group, "first", 1, j.Processors, chunkSize
+		if cfg.MaxRetry, cfg.RetryInterval = kqbatch.RetryForever, int(stuckTime.Seconds()); j.Stuck == "hangs" {
+			cfg.BatchBy, cfg.ProcessTimeout = kqbatch.PerPartition, stuckTime
+		}
 		return kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: j.Brokers, Dial: j.dial}), cfg,
 			kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
-				write(s, msgs, placeMessage)
-				return nil
+				return try(s, msgs, placeMessage)
 			}), kqbatch.WithFlushInterval(flush), kqbatch.WithLogger(slog.New(slog.DiscardHandler))).Run(context.Background())
 	}
 }

@@ -24,12 +24,21 @@ type workload struct {
 	Data       dataset
 	Processors int
 	Sink       time.Duration
-	Stragglers bool // 1 % of calls take 500 ms
-	Blocked    bool // no call returns
+	Stragglers bool   // 1 % of calls take 500 ms
+	Blocked    bool   // no call returns
+	Stuck      string // "fails" or "hangs": what a call with a message of partition 0 does
 	RoundTrip  time.Duration
 	// The rate is taken from Warm after the first call to Duration after it, or to
 	// the end of the topic.
 	Warm, Duration time.Duration
+}
+
+// due is the number of messages that can be delivered.
+func (w workload) due() int {
+	if w.Stuck != "" {
+		return w.Data.Messages - w.Data.Messages/w.Data.Partitions
+	}
+	return w.Data.Messages
 }
 
 // A row is a workload and who runs it.
@@ -70,6 +79,12 @@ func matrix() []row {
 		{"by-partition", "Sink takes 20 ms; 16 partitions in order", slow(dataset{Name: "sixteen", Partitions: 16, Messages: 800_000}, nil), []string{"ordered-partition", "sarama"}},
 		{"fast", "No-op sink; 6 partitions; uncompressed", fast(plain), allInGo},
 		{"fast-wide", "No-op sink; 256 partitions", fast(dataset{Name: "wide", Partitions: 256, Messages: 8_192_000}), append([]string{"ordered"}, peers[:3]...)},
+	}
+	for _, how := range []string{"fails", "hangs"} {
+		stuck := slow(dataset{Name: "twelve", Partitions: 12, Messages: 4_800_000}, func(w *workload) {
+			w.Processors, w.Stuck, w.Duration = 24, how, 8*time.Second
+		})
+		rows = append(rows, row{"stuck-" + how, "One partition of 12 " + how, stuck, []string{"ordered", "parallel-consumer", "sarama", "franz-poll", "franz-wait-all"}})
 	}
 	for _, codec := range []string{"lz4", "snappy", "zstd"} {
 		data := dataset{Name: codec, Partitions: 6, Messages: 1_500_000, Codec: codec}

@@ -27,9 +27,9 @@ func (all results) figures(row, contender string, figure func(sample) float64) (
 
 func (r row) ideal(s sample) float64 { return float64(r.Processors*chunkSize) / s.SinkSeconds }
 
-// print writes Markdown tables: slow sinks, no-op sinks, then memory and idling.
+// print writes Markdown tables: slow sinks, stuck partitions, no-op sinks, then memory and idling.
 func (all results) print(w io.Writer, rows []row) {
-	var slow, fast, rest strings.Builder
+	var slow, stuck, fast, rest strings.Builder
 	for _, r := range rows {
 		title := r.Title
 		for _, c := range r.Contenders {
@@ -42,6 +42,11 @@ func (all results) print(w io.Writer, rows []row) {
 				fmt.Fprintf(&rest, "| %s | %.0f MiB at its peak |\n", r.Title, median(func(s sample) float64 { return s.PeakRSS })/(1<<20))
 			case r.Data.Messages == 0:
 				fmt.Fprintf(&rest, "| %s | %.2f %% of a core |\n", r.Title, 100*cpu)
+			case r.Stuck != "":
+				ofIdeal := median(func(s sample) float64 {
+					return s.Rate / r.ideal(sample{SinkSeconds: max(r.Sink.Seconds(), s.SinkSeconds)})
+				})
+				fmt.Fprintf(&stuck, "| %s | %s | %.0f | %.3f | %.1f %% |\n", r.Title, c, perSecond, ofIdeal, 100*median(func(s sample) float64 { return s.Committed }))
 			case r.Sink == 0:
 				fmt.Fprintf(&fast, "%s %.0f | %.3f |\n", common, 1e9*cpu, median(func(s sample) float64 { return s.Allocs }))
 			default:
@@ -59,6 +64,7 @@ func (all results) print(w io.Writer, rows []row) {
 		}
 	}
 	table(&slow, "Workload", "Contender", "Messages/s", "Spread", "Sink, ms", "Of ideal")
+	table(&stuck, "Workload", "Contender", "The others' messages/s", "Of ideal", "The others committed")
 	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message")
 	table(&rest, "Workload", "ordered")
 }

@@ -14,6 +14,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -27,6 +30,7 @@ func isJava(contender string) bool { return strings.HasPrefix(contender, "parall
 // A sample is the figures of one job.
 type sample struct {
 	Rate, SinkSeconds    float64
+	Committed            float64 // beside a stuck partition, the share of the other messages
 	CPU, Allocs, PeakRSS float64
 }
 
@@ -60,13 +64,27 @@ func (j job) run(ctx context.Context) (sample, error) {
 		first := slices.MinFunc(out.Calls, func(a, b call) int { return cmp.Compare(a.Start, b.Start) }).Start
 		s.Rate, s.SinkSeconds = steady(out.Calls, first+j.Warm.Seconds(), min(first+j.Duration.Seconds(), j.end(out.Calls)))
 	}
-	return s, nil
+	if j.Stuck != "" {
+		s.Committed, err = j.committed(ctx)
+	}
+	return s, err
+}
+
+func (j job) committed(ctx context.Context) (share float64, err error) {
+	admin, err := kadm.NewOptClient(kgo.SeedBrokers(j.Brokers...))
+	if err != nil {
+		return 0, err
+	}
+	defer admin.Close()
+	commits, err := admin.FetchOffsets(ctx, j.Group)
+	commits.Each(func(o kadm.OffsetResponse) { share += float64(max(o.At, 0)) / float64(j.due()) })
+	return share, err
 }
 
 // end is when the topic ran out, if it did. The last thousandth does not count:
 // every batcher waits there for its flush interval.
 func (j job) end(calls []call) float64 {
-	left := j.Data.Messages - j.Data.Messages/1000
+	left := j.due() - j.due()/1000
 	for _, c := range calls {
 		if left -= c.Messages; left <= 0 {
 			return c.End
@@ -99,7 +117,7 @@ func (j job) javaCommand(ctx context.Context) (*exec.Cmd, error) {
 	if j.Stragglers {
 		straggler = straggle
 	}
-	args := fmt.Sprintln(j.Brokers[0], j.Topic, j.Group, ordering, j.Processors, chunkSize, j.Sink.Milliseconds(), straggler.Milliseconds(), j.Duration.Milliseconds())
+	args := fmt.Sprintln(j.Brokers[0], j.Topic, j.Group, ordering, j.Processors, chunkSize, j.Sink.Milliseconds(), straggler.Milliseconds(), j.Duration.Milliseconds(), cmp.Or(j.Stuck, "none"))
 	return exec.CommandContext(ctx, "java", append([]string{"-XX:+UseParallelGC", "-Xms6g", "-Xmn4g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp", classPath, source}, strings.Fields(args)...)...),
 		os.WriteFile(source, javaPeer, 0o644)
 }

@@ -2,12 +2,19 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 )
 
-const straggle = 500 * time.Millisecond
+const (
+	straggle = 500 * time.Millisecond
+	// A call that hangs times out after stuckTime, and every contender pauses as long before a retry.
+	stuckTime = time.Second
+)
+
+var errStuck = errors.New("partition 0 is stuck")
 
 // A call is one call of the sink, in seconds since the contender started.
 type call struct {
@@ -26,7 +33,7 @@ type sink struct {
 	calls     []call
 	delivered int
 	first     chan struct{} // closed by the first call
-	whole     chan struct{} // closed when as many messages as the topic has are done
+	whole     chan struct{} // closed when as many messages as are due are done
 }
 
 func newSink(w workload) *sink {
@@ -40,8 +47,15 @@ func newSink(w workload) *sink {
 	return s
 }
 
-// write takes a batch of any client's messages. place gives one's partition and offset.
+// write retries until the sink takes a batch, which is all that a safe hand-made batcher can do.
 func write[M any](s *sink, batch []M, place func(*M) (int, int64)) {
+	for try(s, batch, place) != nil {
+		time.Sleep(stuckTime)
+	}
+}
+
+// try takes a batch of any client's messages. place gives one's partition and offset.
+func try[M any](s *sink, batch []M, place func(*M) (int, int64)) error {
 	start := time.Since(s.epoch)
 	s.mu.Lock()
 	if s.begun++; s.begun == 1 {
@@ -56,6 +70,12 @@ func write[M any](s *sink, batch []M, place func(*M) (int, int64)) {
 		select {}
 	}
 	time.Sleep(pause)
+	if s.Stuck != "" && slices.ContainsFunc(batch, func(m M) bool { partition, _ := place(&m); return partition == 0 }) {
+		if s.Stuck == "hangs" {
+			time.Sleep(stuckTime - pause)
+		}
+		return errStuck
+	}
 	for i := range batch {
 		partition, offset := place(&batch[i])
 		s.seen[partition][offset] = 1
@@ -64,9 +84,10 @@ func write[M any](s *sink, batch []M, place func(*M) (int, int64)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.calls = append(s.calls, call{start.Seconds(), time.Since(s.epoch).Seconds(), len(batch)})
-	if s.delivered += len(batch); s.delivered >= s.Data.Messages && s.delivered-len(batch) < s.Data.Messages {
+	if s.delivered += len(batch); s.delivered >= s.due() && s.delivered-len(batch) < s.due() {
 		close(s.whole)
 	}
+	return nil
 }
 
 // reach returns, for each partition, the end of the highest message seen.
@@ -107,5 +128,5 @@ func steady(calls []call, from, to float64) (rate, mean float64) {
 			messages, count, busy = messages+share*float64(c.Messages), count+share, busy+inside
 		}
 	}
-	return messages / (to - from), busy / count
+	return messages / (to - from), busy / max(count, 1)
 }

@@ -1,3 +1,4 @@
+import io.confluent.parallelconsumer.PCRetriableException;
 import io.confluent.parallelconsumer.ParallelConsumerOptions;
 import io.confluent.parallelconsumer.ParallelStreamProcessor;
 import java.time.Duration;
@@ -12,8 +13,9 @@ import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.StringDeserializer;
 
 /**
- * Confluent's Parallel Consumer in batch mode on one partition, with the sink of sink.go.
- * Arguments: broker, topic, group, ordering, processors, chunk size, sink ms, straggler ms or 0, duration ms.
+ * Confluent's Parallel Consumer in batch mode, with the sink of sink.go.
+ * Arguments: broker, topic, group, ordering, processors, chunk size, sink ms, straggler ms or 0, duration ms,
+ * and what partition 0 does: none, fails or hangs.
  */
 public class Peer {
     public static void main(String[] args) throws Exception {
@@ -27,6 +29,7 @@ public class Peer {
             // In KEY order its offset map outgrows the metadata limit, and it waits for the next commit.
             .commitInterval(Duration.ofMillis(args[3].equals("KEY") ? 200 : 5000))
             .maxConcurrency(processors).batchSize(chunk).build());
+        var stuck = args[9];
         var begun = new AtomicLong();
         var first = new CountDownLatch(1);
         var seen = new BitSet();
@@ -35,10 +38,14 @@ public class Peer {
         processor.poll(batch -> {
             long start = System.nanoTime(), n = begun.incrementAndGet();
             first.countDown();
+            boolean refused = !stuck.equals("none") && batch.stream().anyMatch(record -> record.partition() == 0);
             try {
-                Thread.sleep(straggle > 0 && (n / 100 * 0x9e3779b97f4a7c15L >>> 33) % 100 == n % 100 ? straggle : sink);
+                Thread.sleep(refused && stuck.equals("hangs") ? 1000 : straggle > 0 && (n / 100 * 0x9e3779b97f4a7c15L >>> 33) % 100 == n % 100 ? straggle : sink);
             } catch (InterruptedException e) {
                 throw new IllegalStateException(e);
+            }
+            if (refused) {
+                throw new PCRetriableException("partition 0 is stuck"); // which is retried after 1 s, and not logged
             }
             synchronized (seen) {
                 batch.forEach(record -> seen.set((int) record.offset()));
@@ -47,9 +54,12 @@ public class Peer {
         });
         first.await();
         Thread.sleep(Long.parseLong(args[8]));
+        if (!stuck.equals("none")) {
+            Thread.sleep(10_000); // to end the topic, and commit
+        }
         int end;
         synchronized (seen) {
-            end = seen.length();
+            end = stuck.equals("none") ? seen.length() : 0; // the marks are those of one partition
         }
         for (int waited = 0; ; waited++) {
             Thread.sleep(2 * sink + straggle);
