@@ -123,6 +123,7 @@ func TestLoginsAreRenewedWithNoFailedRequest(t *testing.T) {
 			w.cfg.SessionTimeout = 30 * time.Second
 			w.untapped(cfg)
 			w.commitReaches(10)
+			time.Sleep(2 * time.Second) // for the first heartbeat, which opens the last connection
 			connections, failures, asked := dials.Load(), w.logs.count("ERROR"), tokens.Load()
 			for end := int64(20); end <= 150; end += 10 {
 				time.Sleep(500 * time.Millisecond)
@@ -173,5 +174,5 @@ func TestAFetchQuotaDelaysNeitherCommitsNorHeartbeats(t *testing.T) {
 	w.until("the small ones are committed", func() bool { return w.committed() >= 8 })
 	assert.Less(t, m.Count(kmsg.Fetch)-fetches, 20, "the quota was in force")
 	assert.Less(t, slices.Max(took.all()), 2*time.Second)
-	assert.Zero(t, w.logs.count("failed"))
+	assert.Zero(t, w.logs.count("ERROR"))
 }
