@@ -47,7 +47,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	k := NewKafka(KafkaConfig{Brokers: []string{" a , b:1,", "::1", "[::1]", "[::1]:2", ":3", "10.0.0.1"}})
 	assert.Empty(t, k.invalid)
 	assert.Equal(t, []string{"a:9092", "b:1", "[::1]:9092", "[::1]:9092", "[::1]:2", "localhost:3", "10.0.0.1:9092"}, k.cfg.Brokers)
-	for _, bad := range []string{"PLAINTEXT://a:9092", "a:", "a:port", "a:70000", "a b", "a:1;b:2", "kafka://me:hunter2@a", "me:hunter2,x@a:9092", "9092"} {
+	for _, bad := range []string{"PLAINTEXT://a:9092", "a:", "a:port", "a:70000", "a b", "a:1;b:2", "kafka://me:hunter2@a", "me:hunter2,x@a:9092", "9092", "Endpoint=sb://a/;SharedAccessKey=hunter2"} {
 		err := NewKafka(KafkaConfig{Brokers: []string{bad}}).invalid.err()
 		require.ErrorContains(t, err, "want host:port", bad)
 		assert.NotContains(t, err.Error(), "hunter2")

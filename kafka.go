@@ -56,8 +56,8 @@ func NewKafka(cfg KafkaConfig) *Kafka {
 			continue
 		}
 		address, err := brokerAddress(entry)
-		if shown, _, _ := strings.Cut(strings.TrimPrefix(entry, "@"), "?"); err != nil {
-			k.invalid.add("Brokers has %q; %v", shown, err)
+		if err != nil { // a URL's query, or the rest of a connection string, may hold a key
+			k.invalid.add("Brokers has %q; %v", strings.TrimPrefix(entry[:strings.IndexAny(entry+"?", "?;")], "@"), err)
 		}
 		k.cfg.Brokers = append(k.cfg.Brokers, address)
 	}

@@ -40,10 +40,13 @@ func (t *task) giveUp(messages []core.Failure) event {
 	case t.cfg.DeadLetter == nil && t.ctx.Err() == nil:
 		t.log.Error("dropping failed messages", "messages", len(messages), "offsets", describe(core.Extents(runs)), "error", messages[0].Err)
 	}
+	if t.ctx.Err() != nil { // some may have been skipped
+		settled, out.err = nil, t.ctx.Err()
+	}
 	return func(now time.Time) { t.core.GaveUp(now, t.batch, settled, out.err) }
 }
 
-// handle skips what a cancellation overtakes; the core then settles none of it.
+// handle skips what a cancellation overtakes.
 func (t *task) handle(failures []Failure, chosen []int) {
 	var calls errgroup.Group
 	calls.SetLimit(max(t.cfg.ErrorConcurrency, 1))

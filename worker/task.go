@@ -28,12 +28,7 @@ func (l *loop) startTasks(ready *core.Ready) {
 		}
 	}
 	for _, call := range ready.Calls {
-		t := l.tasks[call.Batch]
-		if t == nil {
-			t = &task{Worker: l.Worker, batch: call.Batch, origin: l.origin}
-			t.ctx, t.cancel = context.WithCancel(l.values)
-			l.tasks[call.Batch] = t
-		}
+		t := l.task(call.Batch)
 		l.pending++
 		select {
 		case l.idle <- job{t, call}:
@@ -42,7 +37,7 @@ func (l *loop) startTasks(ready *core.Ready) {
 		}
 	}
 	for _, giveUp := range ready.GiveUps {
-		t := l.tasks[giveUp.Batch]
+		t := l.task(giveUp.Batch)
 		l.spawn(func() event { return t.giveUp(giveUp.Messages) })
 	}
 	for _, backoff := range ready.Backoffs {
@@ -54,6 +49,20 @@ func (l *loop) startTasks(ready *core.Ready) {
 			l.spawn(func() event { return t.end(end) })
 		}
 	}
+}
+
+// task returns b's task, ready for a step. A batch that was cancelled for some of its
+// partitions goes on for the others, with a new context that has the same values.
+func (l *loop) task(b *core.Batch) *task {
+	t := l.tasks[b]
+	if t == nil {
+		t = &task{Worker: l.Worker, batch: b, origin: l.origin}
+		t.ctx, t.cancel = context.WithCancel(l.values)
+		l.tasks[b] = t
+	} else if t.ctx.Err() != nil && l.work.Err() == nil {
+		t.ctx, t.cancel = context.WithCancel(context.WithoutCancel(t.ctx))
+	}
+	return t
 }
 
 // A job is a call that is ready to be made.

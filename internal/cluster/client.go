@@ -178,6 +178,15 @@ func (c *Client) passOver(failed string) {
 	c.anyOne = all[(slices.Index(all, failed)+1)%len(all)]
 }
 
+// Distrust has another broker give the metadata. One that is cut off from the
+// controller goes on answering, with what it last heard.
+func (c *Client) Distrust() {
+	c.mu.Lock()
+	current := c.anyOne
+	c.mu.Unlock()
+	c.passOver(current)
+}
+
 // Locate notes the address of a broker.
 func (c *Client) Locate(broker int32, host string, port int32) {
 	address := net.JoinHostPort(host, fmt.Sprint(port))

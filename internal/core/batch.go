@@ -130,7 +130,14 @@ func (b *Batch) part(l *lease) *part {
 }
 
 // first returns the lease in whose name a resting batch waits for a processor.
-func (b *Batch) first() *lease { return b.parts[slices.IndexFunc(b.parts, part.live)].lease }
+func (b *Batch) first() (best *lease) {
+	for _, p := range b.parts {
+		if p.live() && (best == nil || p.lease.before(best)) {
+			best = p.lease
+		}
+	}
+	return best
+}
 
 func (p part) live() bool { return p.left > 0 }
 
@@ -171,8 +178,11 @@ func (c *Core) tally(b *Batch, by int) {
 	c.busy, c.stale = c.busy+running, c.stale+running*count(b.cancelled)
 	for _, p := range b.parts {
 		if l := p.lease; p.live() {
-			l.active, l.running, l.troubles = l.active+by, l.running+running, l.troubles+by*count(b.err != nil || b.overdue)
-			c.stir(l)
+			l.active, l.running, l.troubles = l.active+by, l.running+running, l.troubles+by*count(b.err != nil)
+			l.lanes.hung += running * count(b.overdue || b.cancelled)
+			if c.stir(l); l.ended && c.byID[l.id] != nil { // which has the same lanes
+				c.stir(c.byID[l.id])
+			}
 		}
 	}
 }

@@ -2,6 +2,7 @@ package core
 
 import (
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -240,4 +241,48 @@ func TestTheViewSaysWhichPartitionIsHeldSinceWhenAndWhy(t *testing.T) {
 	assert.Equal(t, &Held{leases[0].Partition, 0, began, Retrying, errSink}, leases[0].Held)
 	assert.Equal(t, &Held{leases[1].Partition, 0, began, SlowCall, nil}, leases[1].Held)
 	assert.Nil(t, leases[2].Held)
+}
+
+func (w *world) calls(partition int32) (n int) {
+	for _, s := range w.steps {
+		n += count(s.state == calling && s.messages[0].id.ID == partition)
+	}
+	return n
+}
+
+func TestAPartitionThatBeginsToHangLeavesItsRivalProcessors(t *testing.T) {
+	w := backlogs(2, func(c *Config) { c.Processors, c.BufferLen = 8, 40 })
+	w.fetch(1, 8)
+	w.fetchAll(0)
+	w.pass(warmUp)
+	w.answer(slices.IndexFunc(w.steps, func(s *step) bool { return s.messages[0].id.ID == 0 }), Result{}, nil)
+	for w.advance(); w.calls(1) > 0; w.advance() {
+		w.answer(slices.IndexFunc(w.steps, func(s *step) bool { return s.messages[0].id.ID == 1 }), Result{}, nil)
+	}
+	assert.Equal(t, 5, w.calls(0), "while the rival waits for a fetch")
+}
+
+func TestACancelledCallThatKeepsItsKeyHoldsOnlyItsPartition(t *testing.T) {
+	w := backlogs(2, func(c *Config) { c.Order, c.ChunkSize = resume.ByKey, 1 })
+	w.Logs[0], w.tenures[0].log = strings.Repeat("a", 40), strings.Repeat("a", 40)
+	w.fetchAll(0)
+	w.core.Lose()
+	w.advance()
+	w.steps = nil // it never returns
+	w.open(0)
+	w.open(1)
+	w.advance()
+	w.fetchAll(0)
+	w.settleDown("isolation", 1, nil)
+}
+
+func TestALossCancelsTheCallsOfALogThatWasReplaced(t *testing.T) {
+	w := backlogs(1, func(c *Config) { c.Processors = 1 })
+	w.fetchAll(0)
+	w.reset(0)
+	w.advance()
+	require.False(t, w.steps[0].cancelled)
+	w.core.Lose()
+	w.advance()
+	assert.True(t, w.steps[0].cancelled)
 }

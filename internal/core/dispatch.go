@@ -76,14 +76,15 @@ func (c *Core) mayProbe() bool {
 }
 
 // mayCall reports whether l is within its share of the processors. Beside rivals
-// it earns more than an equal share only by finishing calls, so that a partition
-// that begins to hang does not take every processor that falls idle for a moment.
+// it earns more than an equal share only by finishing calls, and leaves each of them
+// one, so that a partition that begins to hang does not take every processor that falls
+// idle for a moment.
 func (c *Core) mayCall(now time.Time, l *lease) bool {
 	rivals := c.rivals + count(!l.rival)
 	switch {
 	case l.failing:
 		return l.running < max(1, c.cfg.Processors/len(c.leases))
-	case l.running < l.reach:
+	case l.running < min(l.reach, c.cfg.Processors-(rivals-1)):
 		return true
 	case l.running*rivals >= c.cfg.Processors:
 		return false

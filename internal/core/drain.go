@@ -75,7 +75,7 @@ func (c *Core) Lose() {
 }
 
 func (b *Batch) leaving() bool {
-	return slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease.leaving })
+	return slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && (p.lease.leaving || p.lease.ended) })
 }
 
 // cancelLeaving cuts short the steps that have messages of leaving leases, and
@@ -168,7 +168,7 @@ func (c *Core) finishDrain(now time.Time) {
 		if !l.leaving {
 			continue
 		}
-		if l.lanes.Len() > 0 && (!underWay || c.paused || d.timedOut || !c.hasTime(now)) {
+		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || d.timedOut || !c.hasTime(now)) {
 			c.dropUndispatched(l)
 		}
 		working, committing = working || l.lanes.Len() > 0, committing || !l.quiet() && !l.forsaken

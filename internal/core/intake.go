@@ -101,7 +101,7 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 		return
 	}
 	if b.Reset && b.Span.From == b.Span.To {
-		c.reopen(l, source.Position{Partition: l.id, TopicID: b.TopicID, Offset: b.Span.To, Epoch: b.LeaderEpoch})
+		c.reopen(now, l, source.Position{Partition: l.id, TopicID: b.TopicID, Offset: b.Span.To, Epoch: b.LeaderEpoch})
 		return
 	}
 	l.epochs.Add(b.Span.From, b.LeaderEpoch)

@@ -81,7 +81,7 @@ func (w *world) checkState() {
 		if l.leaving { // it drops messages
 			continue
 		}
-		if w.Clamped && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, func(b *Batch) bool { return b.cutShort || b.cancelled }) {
+		if w.Clamped && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
 			broken("bounds", "clamped mode has the holds %v", l.holds)
 		}
 		w.checkPlaces(l, t)
@@ -89,6 +89,10 @@ func (w *world) checkState() {
 	if bytes != c.bytes {
 		broken("bounds", "the leases have %d bytes, and the core %d", bytes, c.bytes)
 	}
+}
+
+func sharedWithALeaver(b *Batch) bool {
+	return slices.ContainsFunc(b.parts, func(p part) bool { return p.lease.leaving || p.lease.ended })
 }
 
 // checkPlaces finds each unsettled message that l has received in exactly one place.

@@ -43,8 +43,8 @@ type lease struct {
 	served    uint64 // the last step that it was given
 	active    int    // batches with unsettled messages of it
 	running   int    // of those, the ones that have a processor
-	troubles  int    // of those, the ones that have failed or are overdue
-	reach     int    // twice the calls that it had running at its last success
+	troubles  int    // of those, the ones that have failed
+	reach     int    // one more than the calls that it had running at its last success
 	failing   bool   // a first call has failed for all of its messages, and none has succeeded since
 	announced bool   // as held
 
@@ -76,10 +76,13 @@ type lanes struct {
 	*accumulator.Accumulator[Run]
 	offer   offer
 	batches int // that were cut from it and are not over
+	hung    int // of those, the ones that are overdue or cancelled
 }
 
 // troubled reports whether l may keep what it is given for a long time.
-func (l *lease) troubled() bool { return l.troubles > 0 || l.commitFault.Err != nil }
+func (l *lease) troubled() bool {
+	return l.troubles > 0 || l.lanes.hung > 0 || l.commitFault.Err != nil
+}
 
 // cover notes that the offsets of span are dispatched or need no work.
 func (l *lease) cover(span spans.Span) {
@@ -141,12 +144,15 @@ func (c *Core) open(pos source.Position) *lease {
 // reopen replaces l after its log has been cut back to a position, or replaced.
 // The old checkpoints would undo the reset. What l had not settled of the part
 // that is left must still be read.
-func (c *Core) reopen(l *lease, pos source.Position) {
+func (c *Core) reopen(now time.Time, l *lease, pos source.Position) {
 	if c.absorb(); l.due < pos.Offset {
 		pos.Offset, pos.Epoch = l.due, l.epochs.Before(l.due)
 	}
 	c.end(l)
-	c.pin(c.open(pos))
+	successor := c.open(pos)
+	if c.pin(successor); l.sending || now.Before(l.unsureUntil) { // an old position may yet land
+		c.doubt(now, successor)
+	}
 }
 
 func byPartition(a, b *lease) int { return a.id.Compare(b.id) }

@@ -94,7 +94,7 @@ func (c *Core) succeeded(now time.Time, b *Batch, written []Run) {
 	c.pace.observe(now.Sub(b.since))
 	for _, r := range written {
 		l := r.block.lease
-		l.failing, l.reach = false, 2*(l.running+1) // change has taken b out of the count
+		l.failing, l.reach = false, l.running+2 // change has taken b out of the count
 	}
 }
 

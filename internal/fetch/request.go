@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
@@ -74,6 +75,9 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
 	if failure != nil && ctx.Err() == nil {
 		f.log.Retrying("fetch failed", failure, "broker", broker)
+		if errors.Is(failure, errFutureEpoch) || errors.Is(failure, kafka.FencedLeaderEpoch) || errors.Is(failure, kafka.NotLeaderForPartition) {
+			f.client.Distrust()
+		}
 		f.askForLeaders()
 	}
 }

@@ -18,7 +18,7 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 	var ids []record.Partition
 	dated := &query{asked: map[record.Partition]asked{}}
 	for _, p := range partitions {
-		if ids = append(ids, p.id); q.asked[p.id].epoch != record.NoEpoch {
+		if ids = append(ids, p.id); min(q.asked[p.id].epoch, q.asked[p.id].leader.Epoch) != record.NoEpoch {
 			dated.asked[p.id] = q.asked[p.id]
 		}
 	}

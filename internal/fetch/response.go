@@ -20,8 +20,9 @@ const (
 	briskTime  = 100 * time.Millisecond
 	shareBytes = 64 << 10
 	// followerTime is how long a partition is read from a follower before the leader is
-	// asked again, and how long the leaders serve all after a follower has failed.
-	followerTime = time.Minute
+	// asked again. After a follower has failed, no other is asked for during followerPause.
+	followerTime  = time.Minute
+	followerPause = 15 * time.Second
 )
 
 // A query is what one request asked for, and so what its response may hold.
@@ -111,13 +112,10 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 		}
 		switch {
 		case p.broker != p.leader.Broker && (err != nil || now.After(p.followUntil)): // the leader knows better
-			if requestErr != nil {
-				f.leadersUntil = now.Add(followerTime)
+			if err != nil { // or the leader would send it straight back
+				f.leadersUntil, failure = now.Add(followerPause), fmt.Errorf("turning from a follower to the leader: %w", p.failure(err))
 			}
 			f.serve(p, p.leader.Broker)
-			if err != nil {
-				f.rest(p, p.backoff.Next())
-			}
 			continue
 		case err == nil:
 			p.fetchFault.Observe(now, nil)

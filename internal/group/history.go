@@ -19,11 +19,12 @@ type History struct {
 	// Some of those partitions can miss their first generation, if a rebalance
 	// overtakes their owner's SyncGroup. That does not make them new.
 	original map[string]int32
+	sent     map[record.Partition]source.Position // the last commit of each
 }
 
 // NewHistory returns an empty history.
 func NewHistory() *History {
-	return &History{missing: map[string]bool{}, ids: map[string]record.TopicID{}, original: map[string]int32{}}
+	return &History{missing: map[string]bool{}, ids: map[string]record.TopicID{}, original: map[string]int32{}, sent: map[record.Partition]source.Position{}}
 }
 
 func (h *History) see(layout cluster.Layout) {
@@ -37,6 +38,25 @@ func (h *History) see(layout cluster.Layout) {
 			h.ids[name] = topic.ID
 		}
 	}
+}
+
+func (h *History) sending(positions []source.Position) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, pos := range positions {
+		h.sent[pos.Partition] = pos
+	}
+}
+
+// topicOf returns the topic that a stored position belongs to. That is the current
+// one, unless it is our own commit for a former topic, which a broker took by name.
+func (h *History) topicOf(pos source.Position, current record.TopicID) record.TopicID {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if sent := h.sent[pos.Partition]; sent.Offset == pos.Offset && sent.Epoch == pos.Epoch && sent.TopicID != (record.TopicID{}) {
+		return sent.TopicID
+	}
+	return current
 }
 
 // notes is the leader's verdict on each topic.

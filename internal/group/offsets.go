@@ -60,7 +60,8 @@ func (g *generation) commit(ctx context.Context, positions []source.Position) (m
 	)
 	for _, pos := range positions {
 		id := pos.Partition
-		if layout[id.Topic].Replaces(pos.TopicID) { // a broker that takes commits by name would give it to the new log
+		// A broker that takes commits by name would give it to the new log.
+		if topic := layout[id.Topic]; topic.Missing() || topic.Replaces(pos.TopicID) {
 			codes[id] = int16(kafka.UnknownTopicID)
 			continue
 		}
@@ -71,6 +72,7 @@ func (g *generation) commit(ctx context.Context, positions []source.Position) (m
 		longest = max(longest, len(metadata))
 		topic.Partitions = append(topic.Partitions, kmsg.OffsetCommitRequestTopicPartition{Partition: id.ID, Offset: pos.Offset, LeaderEpoch: pos.Epoch, Metadata: &metadata})
 	}
+	m.history.sending(positions)
 	if _, named := names[record.TopicID{}]; named {
 		call.Request = commitByName{request}
 	} else if len(names) == 0 {

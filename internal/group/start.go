@@ -82,6 +82,10 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	}
 	var marked, first, last []record.Partition
 	for _, p := range unknown {
+		if err := s.layout[p.Topic].Err; err != nil { // its id is not known
+			failures[p] = err
+			delete(committed, p)
+		}
 		switch pos, ok := committed[p]; {
 		case failures[p] != nil:
 		case ok && pos.Metadata != "" && s.m.cfg.ReadMetadata:
@@ -103,7 +107,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 			if !known {
 				end.At = -1
 			}
-			pos.TopicID = s.layout[p.Topic].ID
+			pos.TopicID = s.m.history.topicOf(pos, s.layout[p.Topic].ID)
 			starts = append(starts, source.Start{Position: pos, LogEnd: end.At})
 		}
 	}
@@ -118,7 +122,8 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 // layout was made. They are newer than the group.
 func (s *starter) follow() {
 	s.layout = maps.Clone(s.layout)
-	for name, topic := range s.m.client.Known() {
+	latest, _ := s.m.client.Layout(s.live, 100*time.Millisecond) // the requests that follow report the same fault
+	for name, topic := range latest {
 		if topic.Replaces(s.layout[name].ID) || topic.Err == nil && s.layout[name].Missing() {
 			s.notes[name] = note{}
 			maps.DeleteFunc(s.chosen, func(p record.Partition, _ source.Start) bool { return p.Topic == name })

@@ -21,6 +21,7 @@ type queue struct {
 	// said what became of it, it is sent again unchanged.
 	batch []byte
 	sent  int
+	doubt bool  // it has been sent with no clear answer
 	asked bool  // in this round
 	err   error // of this round
 }
@@ -57,23 +58,24 @@ func divert(queues []*queue, msgs []kafka.Message, ses *session) {
 		if !offline(q) || len(online) == 0 {
 			continue
 		}
-		to, before := online[rand.N(len(online))], len(q.pending)
-		q.pending = slices.DeleteFunc(q.pending, func(i int) bool {
-			if msgs[i].Key == nil {
-				to.pending = append(to.pending, i)
-			}
-			return msgs[i].Key == nil
-		})
-		if len(q.pending) < before {
+		keyless := func(i int) bool { return msgs[i].Key == nil }
+		if q.batch != nil && slices.ContainsFunc(q.pending[:q.sent], keyless) { // a repeat is better than a loss
 			q.abandon(ses)
 		}
+		to := online[rand.N(len(online))]
+		q.pending = slices.DeleteFunc(q.pending, func(i int) bool {
+			if keyless(i) {
+				to.pending = append(to.pending, i)
+			}
+			return keyless(i)
+		})
 	}
 }
 
 // abandon gives up on learning what became of the batch that was sent.
 func (q *queue) abandon(ses *session) {
 	if q.batch != nil {
-		q.batch = nil
+		q.batch, q.doubt = nil, false
 		ses.forget(q.partition)
 	}
 }
@@ -113,10 +115,12 @@ func (q *queue) apply(msgs []kafka.Message, ses *session) (stored []int, refused
 		stored, q.pending = q.pending[:q.sent:q.sent], q.pending[q.sent:]
 		q.most, q.squeeze = min(2*q.most, len(msgs)), false
 		ses.advance(q.partition, q.sent)
+		q.doubt = false
 	case isAny(q.err, kafka.OutOfOrderSequenceNumber, kafka.UnknownProducerId, kafka.InvalidProducerEpoch):
 		ses.forget(q.partition)
 		failure = fmt.Errorf("the broker has lost track of the producer: %v", q.err) //nolint:errorlint // it is not final
 	case !tooLarge && !isAny(q.err, kafka.InvalidRecord, kafka.InvalidTimestamp):
+		q.doubt = true
 		return nil, nil, q.err
 	case q.sent > 1:
 		q.most = q.sent / 2
@@ -127,6 +131,9 @@ func (q *queue) apply(msgs []kafka.Message, ses *session) (stored []int, refused
 			refused = fmt.Errorf("a message of about %d bytes, and %d with gzip, is over the topic's max.message.bytes: %w", Size(msgs[q.pending[0]]), len(q.batch), q.err)
 		}
 		q.pending, q.squeeze = q.pending[1:], false
+	}
+	if q.doubt { // an earlier try may have been stored, though this one was refused
+		q.abandon(ses)
 	}
 	q.batch = nil
 	return stored, refused, failure
