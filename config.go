@@ -23,6 +23,8 @@ type Config struct {
 	Offset string
 	// ReadCommitted hides the messages of aborted and open transactions.
 	ReadCommitted bool
+	// Rebalance is how the group moves partitions between its members. Default Eager.
+	Rebalance Rebalance `json:",omitempty"`
 	// InstanceID makes the workers static members, named InstanceID-0 and so on.
 	// Stop then does not leave the group, and a restart within SessionTimeout
 	// causes no rebalance. Each process needs its own.

@@ -170,7 +170,8 @@ func (c *Consumer) Stop(ctx context.Context) error {
 
 // Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at
 // most. It returns nil after a clean drain. It returns early if Start fails, if
-// Stop is called, or if another consumer takes this one's InstanceID.
+// Stop is called, if another consumer takes this one's InstanceID, or if the
+// brokers are too old for InstanceID or ServerSide.
 func (c *Consumer) Run(ctx context.Context) error {
 	if err := c.Start(context.WithoutCancel(ctx)); err != nil { // the drain begins with its deadline known
 		return err

@@ -79,6 +79,20 @@ const (
 	PerPartition
 )
 
+// Rebalance is how a group moves partitions between its members.
+// docs/rebalancing.md has the steps from one to another.
+type Rebalance int
+
+const (
+	// Eager stops every partition of the group until the slowest member has drained.
+	Eager Rebalance = iota
+	// Cooperative drains only the partitions that move.
+	Cooperative
+	// ServerSide does the same with the protocol of KIP-848, in which the broker
+	// assigns the partitions and sets the session timeout. It needs Kafka 4.0 or later.
+	ServerSide
+)
+
 // RetryForever is the MaxRetry that retries a batch until it succeeds or fails permanently.
 const RetryForever = -1
 

@@ -71,9 +71,9 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		c.deadLetters = produce.NewSender(brokers, o.deadLetterTopic)
 	}
 	membership := group.Config{
-		Group: cfg.Group, Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished,
-		// Time to hear of the rebalance, drain, commit and rejoin.
-		RebalanceTimeout: cfg.DrainTimeout + 2*requestTimeout + 2*time.Second,
+		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished,
+		// Time to hear of the rebalance, drain, commit and rejoin; or to wait out a dead member.
+		RebalanceTimeout: max(cfg.DrainTimeout, cfg.SessionTimeout) + 2*requestTimeout + 2*time.Second,
 		Fetch: fetch.Config{
 			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch, MinShare: 1 << 20,
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),

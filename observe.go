@@ -35,7 +35,7 @@ type (
 	BatchEnd = worker.BatchEnd
 	// CommitEvent describes one commit request.
 	CommitEvent = worker.CommitEvent
-	// AssignmentEvent lists a generation's partitions.
+	// AssignmentEvent lists the partitions that arrive or leave.
 	AssignmentEvent = worker.AssignmentEvent
 	// A PartitionOffset is the next offset to read in a partition.
 	PartitionOffset = worker.PartitionOffset

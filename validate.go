@@ -48,6 +48,9 @@ func (c Config) faults() (f faults) {
 	if c.Ordering < Unordered || c.Ordering > ByKey {
 		f.add("Ordering is %d; want Unordered, ByPartition or ByKey", int(c.Ordering))
 	}
+	if c.Rebalance < Eager || c.Rebalance > ServerSide {
+		f.add("Rebalance is %d; want Eager, Cooperative or ServerSide", int(c.Rebalance))
+	}
 	if c.BatchBy < Mixed || c.BatchBy > PerPartition {
 		f.add("BatchBy is %d; want Mixed, PerTopic or PerPartition", int(c.BatchBy))
 	}

@@ -62,6 +62,7 @@ func TestAnUnreachableBrokerIsLoggedOnceAndRetried(t *testing.T) {
 
 func TestARefusedSessionTimeoutNamesTheSetting(t *testing.T) {
 	w := newWorld(t, 1)
+	w.classic()
 	w.cfg.SessionTimeout = 10 * time.Millisecond
 	w.start(succeed)
 	w.logged("SessionTimeout of 10ms is outside the broker's group.min.session.timeout.ms")
@@ -73,6 +74,7 @@ func TestOlderProtocolVersions(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			w := worldOn(t, rig.NewFake(t, kfake.MaxVersions(versions)), 2)
+			w.classic()
 			w.cfg.Workers, w.rules.Graceful = 2, true
 			w.produce(0, 25)
 			m := w.start(succeed)

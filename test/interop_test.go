@@ -14,8 +14,10 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -38,7 +40,11 @@ func kafkaGoPeer(ctx context.Context, w *world) {
 }
 
 func franzPeer(ctx context.Context, w *world) {
-	client := w.NewClient(kgo.ConsumerGroup(w.cfg.Group), kgo.ConsumeTopics(w.cfg.Topic), kgo.Balancers(kgo.RoundRobinBalancer(), kgo.RangeBalancer()),
+	balancers := kgo.Balancers(kgo.RoundRobinBalancer(), kgo.RangeBalancer())
+	if w.cfg.Rebalance != kqbatch.Eager {
+		balancers = kgo.Balancers(kgo.CooperativeStickyBalancer())
+	}
+	client := w.NewClient(kgo.ConsumerGroup(w.cfg.Group), kgo.ConsumeTopics(w.cfg.Topic), balancers,
 		kgo.HeartbeatInterval(500*time.Millisecond), kgo.AutoCommitInterval(100*time.Millisecond))
 	defer client.Close()
 	for ctx.Err() == nil {
@@ -50,8 +56,13 @@ func franzPeer(ctx context.Context, w *world) {
 
 // Its output can trail its commits, so it makes none.
 func javaPeer(ctx context.Context, w *world) {
+	protocol := map[kqbatch.Rebalance][2]string{
+		kqbatch.Eager:       {"heartbeat.interval.ms=500", "group.protocol=classic"},
+		kqbatch.Cooperative: {"heartbeat.interval.ms=500", "partition.assignment.strategy=org.apache.kafka.clients.consumer.CooperativeStickyAssignor"},
+		kqbatch.ServerSide:  {"max.poll.records=500", "group.protocol=consumer"},
+	}[w.cfg.Rebalance]
 	java, err := rig.Tool("consumer.ConsoleConsumer", "--bootstrap-server", w.Addrs[0], "--topic", w.cfg.Topic, "--group", w.cfg.Group, "--from-beginning",
-		"--command-property", "enable.auto.commit=false", "--command-property", "heartbeat.interval.ms=500",
+		"--command-property", "enable.auto.commit=false", "--command-property", protocol[0], "--command-property", protocol[1],
 		"--formatter-property", "print.partition=true", "--formatter-property", "print.offset=true")
 	require.NoError(w.t, err)
 	out, err := java.StdoutPipe()
@@ -72,6 +83,12 @@ func javaPeer(ctx context.Context, w *world) {
 func (w *world) sharedBy(members int) {
 	w.t.Helper()
 	w.until(strconv.Itoa(members)+" members share the partitions", func() bool {
+		if w.cfg.Rebalance == kqbatch.ServerSide {
+			groups, _ := w.Admin.DescribeConsumerGroups(w.t.Context(), w.cfg.Group)
+			group := groups[w.cfg.Group]
+			return group.State == "Stable" && len(group.Members) == members &&
+				!slices.ContainsFunc(group.Members, func(m kadm.ConsumerGroupMember) bool { return len(m.Assignment[w.cfg.Topic]) != 8/members })
+		}
 		groups, _ := w.Admin.DescribeGroups(w.t.Context(), w.cfg.Group)
 		group := groups[w.cfg.Group]
 		var owned []int32
@@ -90,13 +107,21 @@ func (w *world) sharedBy(members int) {
 // The first member to join leads the group.
 func TestAGroupSharedWithOtherClients(t *testing.T) {
 	t.Parallel()
-	clients := []string{"kqbatch", "kafka-go", "franz-go"}
-	if rig.Real() {
-		clients = append(clients, "java")
+	for name, clients := range map[string][]string{"eager": {"kqbatch", "kafka-go", "franz-go"}, "cooperative": {"kqbatch", "franz-go"}, "server-side": {"kqbatch"}} {
+		if rig.Real() {
+			clients = append(clients, "java")
+		}
+		if len(clients) > 1 {
+			testSharedGroup(t, name, clients)
+		}
 	}
+}
+
+func testSharedGroup(t *testing.T, protocol string, clients []string) {
 	for first, leader := range clients {
-		t.Run(leader+" leads", func(t *testing.T) {
+		t.Run(protocol+", "+leader+" first", func(t *testing.T) {
 			w := newWorld(t, 8)
+			w.use(protocols[protocol])
 			w.rules.Shared = true
 			ctx, leave := context.WithCancel(t.Context())
 			var peers sync.WaitGroup

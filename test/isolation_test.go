@@ -123,7 +123,8 @@ func TestWhatIsSettledBesideARetryIsNotRunAgainAfterRestarts(t *testing.T) {
 
 func TestARebalanceDoesNotWaitForTheKeyOfACallThatWasCutShort(t *testing.T) {
 	w := newWorld(t, 1)
-	w.cfg.Ordering, w.cfg.ChunkSize, w.cfg.DrainTimeout, w.clientID = kqbatch.ByKey, 1, 3*time.Second, "z"
+	w.cfg.Rebalance = kqbatch.Eager // which drains a partition that stays too
+	w.cfg.Ordering, w.cfg.ChunkSize, w.cfg.DrainTimeout = kqbatch.ByKey, 1, 3*time.Second
 	w.keyed("a")
 	var calls list[string]
 	release := make(chan struct{})
@@ -134,7 +135,6 @@ func TestARebalanceDoesNotWaitForTheKeyOfACallThatWasCutShort(t *testing.T) {
 		return nil
 	})
 	w.until("it runs", func() bool { return calls.len() == 1 })
-	w.clientID = "a"
 	w.start(succeed).owns(0)
 	w.keyed("b")
 	w.until("the other key runs", func() bool { return calls.len() == 2 })

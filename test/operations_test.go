@@ -196,6 +196,9 @@ func TestPauseKeepsMembershipAndCommitsWhatRuns(t *testing.T) {
 
 func TestAStaticMembersRestartCausesNoRebalance(t *testing.T) {
 	w := newWorld(t, 4)
+	if w.cfg.Rebalance == kqbatch.Cooperative && !rig.Real() { // kfake rebalances when a subscription differs
+		w.cfg.Rebalance = kqbatch.Eager
+	}
 	w.cfg.Workers, w.cfg.SessionTimeout, w.rules.Graceful = 2, 20*time.Second, true
 	members := map[string]*member{}
 	for _, w.cfg.InstanceID = range []string{"pod-a", "pod-b"} {
@@ -224,6 +227,7 @@ func TestAStaticMembersRestartCausesNoRebalance(t *testing.T) {
 
 func TestAFencedDuplicateStopsWithAClearError(t *testing.T) {
 	w := newWorld(t, 1)
+	w.classic()
 	w.cfg.InstanceID = "pod"
 	first, result := w.consumer(succeed), make(chan error)
 	go func() { result <- first.Run(t.Context()) }()

@@ -74,6 +74,7 @@ func TestAWaitingMessageRunsThoughTheWindowIsFull(t *testing.T) {
 
 func TestARebalanceRunsTheKeysThatWaitBelowFinishedOnes(t *testing.T) {
 	w := newWorld(t, 1)
+	w.cfg.Rebalance = kqbatch.Eager // which drains a partition that stays too
 	w.cfg.Ordering, w.cfg.ChunkSize, w.rules.Graceful = kqbatch.ByKey, 1, true
 	w.keyed("aaaabc")
 	f, release := holding(0)
@@ -87,7 +88,8 @@ func TestARebalanceRunsTheKeysThatWaitBelowFinishedOnes(t *testing.T) {
 
 func TestACallThatWasCutShortKeepsItsKey(t *testing.T) {
 	w := newWorld(t, 1)
-	w.cfg.Ordering, w.cfg.ChunkSize, w.cfg.DrainTimeout, w.clientID = kqbatch.ByKey, 1, 50*time.Millisecond, "z"
+	w.cfg.Rebalance = kqbatch.Eager // which drains a partition that stays too
+	w.cfg.Ordering, w.cfg.ChunkSize, w.cfg.DrainTimeout = kqbatch.ByKey, 1, 50*time.Millisecond
 	w.keyed("a")
 	var calls list[string]
 	release := make(chan struct{})
@@ -98,7 +100,6 @@ func TestACallThatWasCutShortKeepsItsKey(t *testing.T) {
 		return nil
 	})
 	w.until("it runs", func() bool { return calls.len() == 1 })
-	w.clientID = "a"
 	w.start(succeed).owns(0)
 	m.owns(1)
 	w.keyed("ab")

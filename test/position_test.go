@@ -59,6 +59,7 @@ func TestFreshGroupsUnderLastSeeNoOldMessage(t *testing.T) {
 // and it has none. Its partitions are not new for that.
 func TestAMissedFirstGenerationDoesNotMakePartitionsNew(t *testing.T) {
 	w := newWorld(t, 2)
+	w.classic()
 	w.cfg.Offset = "last"
 	w.Produce(append(w.records(0, 5), w.records(1, 5)...)...)
 	leader := w.consumer(succeed)

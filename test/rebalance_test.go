@@ -12,6 +12,7 @@ import (
 
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/rig"
+	"github.com/kqbatch/kqbatch/test/tap"
 )
 
 func TestGracefulReplacementsRepeatNothing(t *testing.T) {
@@ -70,14 +71,16 @@ func TestAHalfFilledBatchDoesNotSurviveARebalance(t *testing.T) {
 
 func TestALateBatchOfAFormerOwnerCommitsNothing(t *testing.T) {
 	w := newWorld(t, 1)
-	w.cfg.DrainTimeout, w.cfg.Processors = 100*time.Millisecond, 1
+	w.cfg.Processors = 1
 	w.produce(0, 50)
 	release := make(chan struct{})
 	a := w.start(func(context.Context, batch) error { <-release; return nil })
 	w.until("A holds a batch", func() bool { return a.Stats().Workers[0].Running == 1 })
-	w.clientID = "z" // member ids begin with it, and the highest gets the lone partition
+	a.Inject(func(kmsg.Key) tap.Fault { return tap.Fault{Cut: true} })
 	w.start(succeed).owns(1)
 	w.commitReaches(50)
+	a.Inject(nil)
+	w.until("A is back", func() bool { return a.Stats().Workers[0].State == "consuming" })
 	commits := a.Count(kmsg.OffsetCommit)
 	close(release)
 	w.until("A has had the answer, as a member of the group", func() bool {
@@ -92,6 +95,7 @@ func TestALateBatchOfAFormerOwnerCommitsNothing(t *testing.T) {
 
 func TestCallsThatIgnoreTheirContextDoNotBlockTheGroup(t *testing.T) {
 	w := newWorld(t, 2)
+	w.cfg.Rebalance = kqbatch.Eager // which drains a partition that stays too
 	w.cfg.DrainTimeout, w.cfg.Processors, w.cfg.CommitWindow = 100*time.Millisecond, 2, 2
 	w.produce(0, 100)
 	w.produce(1, 100)

@@ -89,6 +89,7 @@ func TestWorkCutShortIsNeitherHandledNorCommitted(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, 1)
+			w.cfg.Rebalance = kqbatch.Eager // which drains a partition that stays too
 			w.cfg.MaxRetry, w.cfg.DrainTimeout = tc.maxRetry, 100*time.Millisecond
 			w.produce(0, 10)
 			var (
@@ -122,6 +123,7 @@ func TestRunGivesTheDrainDrainTimeout(t *testing.T) {
 
 func TestWorkersLeaveTogether(t *testing.T) {
 	w := newWorld(t, 3)
+	w.classic()
 	w.cfg.Workers = 3
 	f, release := holding(0)
 	m := w.start(f)
@@ -145,6 +147,7 @@ func TestWorkersLeaveTogether(t *testing.T) {
 // Kafka holds a rebalance for a member that has an id and never uses it; kfake does not.
 func TestAStopDuringTheFirstJoinLeavesNoGhost(t *testing.T) {
 	w := newWorld(t, 2)
+	w.classic()
 	w.cfg.SessionTimeout = 5 * time.Minute
 	staying := w.start(succeed)
 	staying.owns(2)

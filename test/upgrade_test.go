@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/proc"
 	"github.com/kqbatch/kqbatch/test/rig"
 	"github.com/kqbatch/kqbatch/test/sink"
@@ -47,6 +48,7 @@ func TestALiveGroupRollsFromTheLastReleaseAndBack(t *testing.T) {
 		t.Run(fmt.Sprint("static=", static), func(t *testing.T) {
 			partitions := 4
 			w := newWorld(t, partitions)
+			w.cfg.Rebalance = kqbatch.Eager
 			w.cfg.Offset, w.cfg.SkipFinished, w.cfg.SessionTimeout, w.rules.Graceful = "last", true, 30*time.Second, true
 			w.Produce(w.records(0, 5)...) // older than the group
 			farm, err := proc.NewFarm(t.TempDir(), w.Addrs, w.cfg.Topic, w.history)

@@ -28,6 +28,12 @@ import (
 	"github.com/kqbatch/kqbatch/test/tap"
 )
 
+var (
+	protocols = map[string]kqbatch.Rebalance{"eager": kqbatch.Eager, "cooperative": kqbatch.Cooperative, "server-side": kqbatch.ServerSide}
+	// protocol is that of every test that does not choose its own.
+	protocol = protocols[os.Getenv("KQBATCH_REBALANCE")]
+)
+
 func TestMain(m *testing.M) {
 	proc.RunIfChild()
 	if err := flag.Set("test.parallel", "12"); err != nil { // the tests mostly wait
@@ -97,7 +103,7 @@ func worldOn(t *testing.T, cluster *rig.Cluster, partitions int, settings ...str
 	w := &world{Cluster: cluster, t: t, history: &check.History{}, logs: &logbook{}}
 	w.cfg = kqbatch.Config{
 		Topic: rig.Name(), Group: rig.Name(), Offset: "first", OrderedCommit: true, MinBytes: 1,
-		Workers: 1, Processors: 8, ChunkSize: 10, SessionTimeout: 6 * time.Second,
+		Rebalance: protocol, Workers: 1, Processors: 8, ChunkSize: 10, SessionTimeout: 6 * time.Second,
 	}
 	if partitions > 0 {
 		w.cfg.Topic = w.Topic(partitions, settings...)

@@ -25,9 +25,11 @@ type Hooks struct {
 	// OnCommit is called after each attempt to commit progress.
 	OnCommit func(CommitEvent)
 	// OnAssigned is called before a generation's first batch, and again for any
-	// partitions whose start position comes later.
+	// partitions whose start position comes later. Under Cooperative and ServerSide
+	// it comes after each join, and then lists only the partitions that arrive.
 	OnAssigned func(AssignmentEvent)
-	// OnRevoked is called after a generation's last commit.
+	// OnRevoked is called after the last commit of the partitions that it lists:
+	// all of them under Eager or at a stop, and otherwise those that move.
 	OnRevoked func(AssignmentEvent)
 }
 
@@ -66,7 +68,7 @@ type CommitEvent struct {
 	Err      error // the first, if any partition failed
 }
 
-// AssignmentEvent lists a generation's partitions, at the offsets where it began.
+// AssignmentEvent lists partitions, at the offsets where the worker began them.
 type AssignmentEvent struct {
 	Origin
 	Partitions []PartitionOffset

@@ -22,14 +22,14 @@ type loop struct {
 	timerAt    time.Time
 	waits      uint8
 
-	// Of the generation, if there is one.
-	src               source.Generation
+	// Of the session, if there is one.
+	src               source.Session
 	origin            Origin
-	starts            []source.Start
+	starts            []source.Start // of the partitions that it has
 	commits           context.Context
 	cancelCommits     context.CancelFunc
 	revoked, stopping bool
-	released          *core.Released
+	over              *core.Released // once it has no partition left, and will get none
 	committing        bool
 }
 
@@ -44,7 +44,7 @@ func (l *loop) receive(e event) event {
 	return e
 }
 
-// consume returns when the last generation is drained, and leaves it open.
+// consume returns when the last session is drained, and leaves it open.
 func (l *loop) consume() error {
 	for {
 		if err := l.join(); err != nil {
@@ -53,19 +53,18 @@ func (l *loop) consume() error {
 			}
 			return err
 		}
-		for l.step(nil); l.released == nil; {
+		for l.step(nil); l.over == nil; {
 			l.step(l.wait())
 		}
-		released := l.released
 		for l.cancelCommits(); l.committing && l.work.Err() == nil; { // so that OnRevoked follows every OnCommit
 			l.step(l.receive(<-l.events))
 		}
 		l.setState(stateJoining)
-		l.announce(l.starts, func(h Hooks) func(AssignmentEvent) { return h.OnRevoked }, released.Lost)
+		l.announce(l.starts, func(h Hooks) func(AssignmentEvent) { return h.OnRevoked }, l.over.Lost)
 		if l.work.Err() != nil {
 			return nil // Stop reports its own deadline
 		}
-		if err := l.unclean(released); l.stop.Err() != nil {
+		if err := l.unclean(l.over); l.stop.Err() != nil {
 			return err
 		}
 		l.src.Close()
@@ -76,7 +75,7 @@ func (l *loop) consume() error {
 // join goes on serving the calls that were cut short.
 func (l *loop) join() (err error) {
 	var (
-		src      source.Generation
+		src      source.Session
 		answered bool
 	)
 	l.spawn(func() event {
@@ -89,16 +88,52 @@ func (l *loop) join() (err error) {
 	if err != nil {
 		return err
 	}
-	assignment := src.Assignment()
-	l.src, l.starts, l.revoked, l.stopping, l.released = src, nil, false, false, nil
-	l.origin = Origin{l.cfg.Name, l.cfg.Group, l.id, assignment.Generation}
+	first := src.First()
+	l.src, l.starts, l.revoked, l.stopping, l.over = src, nil, false, false, nil
 	l.commits, l.cancelCommits = context.WithCancel(l.work)
-	l.mu.Lock()
-	l.state, l.generation, l.joins = stateConsuming, assignment.Generation, l.joins+1
-	l.mu.Unlock()
-	l.log.Info("joined the group", "generation", assignment.Generation, "partitions", len(assignment.Starts))
-	l.open(assignment.Starts)
+	l.setState(stateConsuming)
+	l.enter(first.Generation)
+	l.log.Info("joined the group", "generation", first.Generation, "partitions", len(first.Starts))
+	l.open(first.Starts)
 	return nil
+}
+
+func (l *loop) enter(generation int32) {
+	l.origin = Origin{l.cfg.Name, l.cfg.Group, l.id, generation}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.generation, l.joins = generation, l.joins+1
+}
+
+// change applies a change within a session. One that is ending starts nothing.
+func (l *loop) change(c source.Change) event {
+	if c.Generation != l.origin.Generation {
+		l.enter(c.Generation)
+	}
+	if len(c.Starts) > 0 && !l.revoked && !l.stopping {
+		l.log.Info("starting partitions", "generation", c.Generation, "partitions", len(c.Starts))
+		l.open(c.Starts)
+	}
+	if len(c.Revoked) == 0 {
+		return nil
+	}
+	l.log.Info("draining partitions that move", "generation", c.Generation, "partitions", len(c.Revoked))
+	return func(now time.Time) { l.core.Revoke(now, c.Revoked) }
+}
+
+// release gives up partitions while the session goes on.
+func (l *loop) release(r *core.Released) {
+	var gone []source.Start
+	l.starts = slices.DeleteFunc(l.starts, func(start source.Start) bool {
+		_, released := slices.BinarySearchFunc(r.Partitions, start.Partition, record.Partition.Compare)
+		if released {
+			gone = append(gone, start)
+		}
+		return released
+	})
+	_ = l.unclean(r) // which logs it; only a stop has a result
+	l.announce(gone, func(h Hooks) func(AssignmentEvent) { return h.OnRevoked }, false)
+	l.src.Release(r.Partitions)
 }
 
 func (l *loop) open(starts []source.Start) {
@@ -111,25 +146,25 @@ func (l *loop) open(starts []source.Start) {
 	l.announce(starts, func(h Hooks) func(AssignmentEvent) { return h.OnAssigned }, false)
 }
 
-// wait returns the generation's next event, or nil if it is one that step looks for itself.
+// wait returns the session's next event, or nil if it is one that step looks for itself.
 func (l *loop) wait() event {
 	if l.waits++; l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
 		return l.receive(<-l.events)
 	}
-	late, stopped, revoked := l.src.Late(), l.stop.Done(), l.src.Revoked()
+	stopped, revoked := l.stop.Done(), l.src.Revoked()
 	if l.stopping {
-		stopped, late = nil, nil
+		stopped = nil
 	}
 	if l.revoked {
-		revoked, late = nil, nil
+		revoked = nil
 	}
 	select {
 	case b := <-l.src.Blocks():
 		return func(now time.Time) { l.core.Fetched(now, b) }
 	case e := <-l.events:
 		return l.receive(e)
-	case starts := <-late:
-		l.open(starts)
+	case c := <-l.src.Changes():
+		return l.change(c)
 	case <-l.timer.C:
 		l.timerAt = time.Time{}
 	case <-l.changed:
@@ -166,15 +201,19 @@ func (l *loop) step(e event) {
 	if ready.Commit != nil {
 		l.commit(ready.Commit, now)
 	}
-	if ready.Released != nil {
-		l.released = ready.Released
+	switch r := ready.Released; {
+	case r == nil:
+	case r.Lost || l.revoked || l.stopping:
+		l.over = r
+	default:
+		l.release(r)
 	}
 }
 
-// steerCore passes on the ends of the generation, of the consumer and of its work.
+// steerCore passes on the ends of the session, of the consumer and of its work.
 func (l *loop) steerCore(now time.Time) {
 	switch {
-	case l.released != nil || l.src == nil:
+	case l.over != nil || l.src == nil:
 		return
 	case l.work.Err() != nil, closed(l.src.Lost()):
 		l.core.Lose()

@@ -13,7 +13,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// A Worker consumes one member's partitions, generation after generation.
+// A Worker consumes one member's partitions, session after session.
 type Worker struct {
 	id     int
 	cfg    Config

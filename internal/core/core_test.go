@@ -64,7 +64,7 @@ func (w *world) play(choice uint32) {
 	case what < 54:
 		w.acknowledge(bits)
 	case what < 59:
-		w.now = w.now.Add([]time.Duration{10, 300, 1100, 4000}[bits%4] * time.Millisecond)
+		w.now = w.now.Add(time.Duration([]int{10, 300, 1100, 4000}[bits%4]) * time.Millisecond)
 	case what == 59:
 		w.core.SetPaused(bits%3 == 0)
 	case what == 60:
@@ -274,6 +274,7 @@ func TestACancelledCallThatKeepsItsKeyHoldsOnlyItsPartition(t *testing.T) {
 	w.advance()
 	w.fetchAll(0)
 	w.settleDown("isolation", 1, nil)
+	assert.Zero(t, w.stored[0].Offset)
 }
 
 func TestALossCancelsTheCallsOfALogThatWasReplaced(t *testing.T) {

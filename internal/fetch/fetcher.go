@@ -1,4 +1,4 @@
-// Package fetch reads one generation's partitions ahead of the worker.
+// Package fetch reads one session's partitions ahead of the worker.
 //
 // A goroutine for each leader keeps one request in flight and queues the raw
 // chunks by partition. Decoders take the partitions that the worker has room for
@@ -9,6 +9,7 @@ package fetch
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,7 +24,7 @@ const (
 	trickleBytes = 256 << 10
 )
 
-// Config is the same for every generation.
+// Config is the same for every session.
 type Config struct {
 	MinBytes, MaxBytes int
 	MaxWait            time.Duration
@@ -35,7 +36,7 @@ type Config struct {
 	FromFirst          bool // where a position past the log end goes
 }
 
-// A Fetcher serves one generation.
+// A Fetcher serves one session.
 type Fetcher struct {
 	cfg     Config
 	client  *cluster.Client
@@ -103,19 +104,16 @@ type queued struct {
 	reset   *record.Block
 }
 
-// Start returns a fetcher for a number of partitions, which works until ctx ends.
-func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluster.Lane, log *logs.Logger, partitions int) *Fetcher {
+// Start returns a fetcher that works until ctx ends.
+func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluster.Lane, log *logs.Logger) *Fetcher {
 	f := &Fetcher{
 		cfg: cfg, client: client, lane: lane, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
 		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
 	f.canFetch.L, f.canDecode.L = &f.mu, &f.mu
-	if partitions == 0 {
-		return f
-	}
 	f.spawn(func() { f.route(ctx) })
 	f.spawn(func() { f.watchEnds(ctx) })
-	for range min(partitions, runtime.GOMAXPROCS(0), maxDecoders) {
+	for range min(runtime.GOMAXPROCS(0), maxDecoders) {
 		f.spawn(func() { f.decode(ctx) })
 	}
 	f.spawn(func() {
@@ -142,7 +140,7 @@ func (f *Fetcher) spawn(run func()) {
 // Blocks gives each partition's blocks in order.
 func (f *Fetcher) Blocks() <-chan *record.Block { return f.blocks }
 
-// Demand implements source.Generation.
+// Demand implements source.Session.
 func (f *Fetcher) Demand(demands []source.Demand) {
 	f.mu.Lock()
 	defer f.unlockAndLog()
@@ -170,6 +168,16 @@ func (f *Fetcher) Demand(demands []source.Demand) {
 	if f.layout = f.client.Known(); f.assignLeaders() != nil { // no older than the one that the start was settled by
 		f.askForLeaders()
 	}
+}
+
+// Forget drops partitions whose streams have been stopped.
+func (f *Fetcher) Forget(partitions []record.Partition) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, id := range partitions {
+		delete(f.byID, id)
+	}
+	f.partitions = slices.DeleteFunc(f.partitions, func(p *partition) bool { return f.byID[p.id] == nil })
 }
 
 // Wait returns when the goroutines have, after the end of the context.

@@ -45,6 +45,9 @@ func (f *Fetcher) route(ctx context.Context) {
 func (f *Fetcher) follow(err error) error {
 	f.mu.Lock()
 	defer f.unlockAndLog()
+	if len(f.partitions) == 0 {
+		return nil
+	}
 	if err == nil {
 		f.layout = f.client.Known()
 		return f.assignLeaders()

@@ -4,79 +4,114 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
-	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-var balancers = []kafka.GroupBalancer{kafka.RangeGroupBalancer{}, kafka.RoundRobinGroupBalancer{}}
+// The assignors that a member offers by name.
+var (
+	cooperative = kgo.CooperativeStickyBalancer()
+	eager       = []kgo.GroupBalancer{kgo.RangeBalancer(), kgo.RoundRobinBalancer()}
+)
+
+// sortKey orders static members by their instance, which outlasts a member id.
+func sortKey(member kmsg.JoinGroupResponseMember) string {
+	return cmp.Or(text(member.InstanceID), member.MemberID)
+}
 
 // assign does the leader's job.
 func (m *Member) assign(ctx context.Context, joined *kmsg.JoinGroupResponse) ([]kmsg.SyncGroupRequestGroupAssignment, error) {
-	chosen := slices.IndexFunc(balancers, func(b kafka.GroupBalancer) bool { return b.ProtocolName() == text(joined.Protocol) })
-	if chosen < 0 {
-		return nil, fmt.Errorf("the coordinator chose the protocol %q, which this member did not offer", text(joined.Protocol))
+	members := slices.SortedFunc(slices.Values(joined.Members), func(a, b kmsg.JoinGroupResponseMember) int { return cmp.Compare(sortKey(a), sortKey(b)) })
+	protocol := text(joined.Protocol)
+	if protocol == cooperative.ProtocolName() { // with no notes, which would keep the broker from converting the group to KIP-848
+		assignments, _, err := m.balance(ctx, cooperative, members)
+		return assignments, err
 	}
+	chosen := slices.IndexFunc(eager, func(b kgo.GroupBalancer) bool { return b.ProtocolName() == protocol })
+	if chosen < 0 {
+		return nil, fmt.Errorf("the coordinator chose the protocol %q, which this member did not offer", protocol)
+	}
+	return m.assignEagerly(ctx, eager[chosen], members)
+}
+
+// assignEagerly uses the assignor that the group agreed on only if some member is
+// another client's, which may rely on it. Among our own it spreads the partitions of
+// all topics evenly, and moves few.
+func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, members []kmsg.JoinGroupResponseMember) ([]kmsg.SyncGroupRequestGroupAssignment, error) {
 	var (
-		members []kafka.GroupMember
-		topics  = slices.Clone(m.cfg.Topics)
-		ours    = map[string][]string{} // the topics of the members that read notes
-		noted   []string
+		balancer      = kgo.StickyBalancer()
+		subscriptions = map[string]subscription{}
+		noted         []string
+		holding       bool
 	)
-	for _, member := range joined.Members {
+	for _, member := range members {
 		s, err := decodeSubscription(member.ProtocolMetadata)
 		if err != nil {
 			m.log.Warn("a member's subscription is unreadable; it gets no partitions", "member", member.MemberID, "error", err)
 			s = subscription{}
 		}
-		members = append(members, kafka.GroupMember{ID: sortKey(member), Topics: s.topics})
-		if topics = append(topics, s.topics...); s.ours {
-			ours[member.MemberID], noted = s.topics, append(noted, s.topics...)
+		if subscriptions[member.MemberID], holding = s, holding || s.holding; s.ours {
+			noted = append(noted, s.topics...)
+		} else {
+			balancer = agreed
 		}
 	}
-	slices.Sort(topics)
-	layout, err := m.client.Describe(ctx, slices.Compact(topics))
+	for i, member := range members {
+		s := subscriptions[member.MemberID]
+		if s.previous == nil {
+			s.previous = m.plan[sortKey(member)]
+		}
+		members[i].ProtocolMetadata = balancer.JoinGroupMetadata(s.topics, cluster.ByTopic(s.previous), s.generation)
+	}
+	assignments, layout, err := m.balance(ctx, balancer, members)
 	if err != nil {
 		return nil, err
 	}
-	var (
-		all []kafka.Partition
-		own []record.Partition
-	)
-	for name, topic := range layout {
-		for id := range topic.Leaders {
-			all = append(all, kafka.Partition{Topic: name, ID: id})
-			if slices.Contains(noted, name) {
-				own = append(own, record.Partition{Topic: name, ID: int32(id)})
-			}
-		}
-	}
-	committed, unknown, err := m.fetchOffsets(ctx, own)
+	slices.Sort(noted)
+	notes, _, err := m.survey(ctx, slices.Compact(noted), layout)
 	if err != nil {
 		return nil, err
 	}
-	for p := range unknown { // it may have one, and that errs towards reading more
-		committed[p] = source.Position{}
-	}
-	notes := m.history.notes(noted, layout, committed)
-
-	shares := balancers[chosen].AssignGroups(members, all)
-	assignments := make([]kmsg.SyncGroupRequestGroupAssignment, len(joined.Members))
-	for i, member := range joined.Members {
-		theirs := map[string]note{}
-		for _, topic := range ours[member.MemberID] {
-			theirs[topic] = notes[topic]
+	shares := map[string][]record.Partition{}
+	for _, a := range assignments {
+		if !holding { // or a cooperative member is still at work, and starts another round once it has drained
+			shares[a.MemberID], _, _ = decodeAssignment(a.MemberAssignment)
 		}
-		assignments[i] = kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: encodeAssignment(shares[sortKey(member)], theirs)}
+	}
+	assignments, m.plan = nil, map[string][]record.Partition{}
+	for _, member := range members {
+		s, theirs := subscriptions[member.MemberID], maps.Clone(notes)
+		maps.DeleteFunc(theirs, func(topic string, _ note) bool { return !s.ours || !slices.Contains(s.topics, topic) })
+		m.plan[sortKey(member)] = shares[member.MemberID]
+		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: encodeAssignment(shares[member.MemberID], theirs)})
 	}
 	return assignments, nil
 }
 
-// sortKey orders static members by their instance, which outlasts a member id.
-func sortKey(member kmsg.JoinGroupResponseMember) string {
-	return cmp.Or(text(member.InstanceID), member.MemberID)
+func (m *Member) balance(ctx context.Context, balancer kgo.GroupBalancer, members []kmsg.JoinGroupResponseMember) ([]kmsg.SyncGroupRequestGroupAssignment, cluster.Layout, error) {
+	planner, topics, err := balancer.MemberBalancer(members)
+	if err != nil {
+		return nil, nil, err
+	}
+	layout, err := m.client.Describe(ctx, slices.Sorted(maps.Keys(topics)))
+	if err != nil {
+		return nil, nil, err
+	}
+	counts := map[string]int32{}
+	for name, topic := range layout {
+		if len(topic.Leaders) > 0 {
+			counts[name] = int32(len(topic.Leaders))
+		}
+	}
+	plan, err := planner.(kgo.GroupMemberBalancerOrError).BalanceOrError(counts)
+	if err != nil {
+		return nil, nil, err
+	}
+	return plan.IntoSyncAssignment(), layout, nil
 }

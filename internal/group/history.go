@@ -1,6 +1,7 @@
 package group
 
 import (
+	"context"
 	"sync"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
@@ -11,33 +12,101 @@ import (
 // A History is what a consumer has seen of its topics. It tells a partition
 // that is newer than the group, and so must be read from its beginning, from
 // one whose old messages Offset "last" skips.
+//
+// A partition with no commit is new if the group has one elsewhere on its topic. That
+// must be judged before any member commits the first start positions: by an eager
+// leader before it assigns, and under the other protocols by each member before it joins.
 type History struct {
-	mu      sync.Mutex
-	missing map[string]bool // at some time, or else seen to be created again
-	ids     map[string]record.TopicID
-	// original is the partition count of a topic on which the group had no commit.
-	// Some of those partitions can miss their first generation, if a rebalance
-	// overtakes their owner's SyncGroup. That does not make them new.
-	original map[string]int32
-	sent     map[record.Partition]source.Position // the last commit of each
+	mu     sync.Mutex
+	topics map[string]topicHistory
+	sent   map[record.Partition]source.Position // the last commit of each
+}
+
+type topicHistory struct {
+	id    record.TopicID
+	young bool  // it was missing at some time, or has been created again
+	seen  int32 // its partition count at first sight
+	// original is its partition count when the group had no commit on it. Some of those
+	// partitions can miss their first generation, if a rebalance overtakes their owner's
+	// SyncGroup. That does not make them new.
+	original int32
 }
 
 // NewHistory returns an empty history.
 func NewHistory() *History {
-	return &History{missing: map[string]bool{}, ids: map[string]record.TopicID{}, original: map[string]int32{}, sent: map[record.Partition]source.Position{}}
+	return &History{topics: map[string]topicHistory{}, sent: map[record.Partition]source.Position{}}
+}
+
+func (h *History) update(name string, change func(*topicHistory)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	t := h.topics[name]
+	change(&t)
+	h.topics[name] = t
 }
 
 func (h *History) see(layout cluster.Layout) {
+	for name, topic := range layout {
+		h.update(name, func(t *topicHistory) {
+			if t.young = t.young || topic.Missing() || topic.Replaces(t.id); topic.Err == nil {
+				t.id = topic.ID
+			}
+			if t.seen == 0 {
+				t.seen = int32(len(topic.Leaders))
+			}
+		})
+	}
+}
+
+// firstNew returns the number from which a topic's partitions have no history to skip.
+// Under a foreign eager leader, nobody has judged those that were there before us.
+func (h *History) firstNew(name string, foreign bool) int32 {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for name, topic := range layout {
-		if topic.Missing() || topic.Replaces(h.ids[name]) {
-			h.missing[name] = true
-		}
-		if topic.Err == nil {
-			h.ids[name] = topic.ID
+	switch t := h.topics[name]; {
+	case t.young:
+		return 0
+	case foreign:
+		return t.seen
+	default:
+		return t.original
+	}
+}
+
+// learn takes in an eager leader's verdicts.
+func (h *History) learn(notes map[string]note) {
+	for name, n := range notes {
+		h.update(name, func(t *topicHistory) { t.original = n.firstNew })
+	}
+}
+
+// survey judges topics by the group's commits, and reports whether some partition has none.
+func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Layout) (notes map[string]note, unpinned bool, err error) {
+	var partitions []record.Partition
+	for _, name := range topics {
+		for id := range layout[name].Leaders {
+			partitions = append(partitions, record.Partition{Topic: name, ID: int32(id)})
 		}
 	}
+	committed, unknown, err := m.fetchOffsets(ctx, partitions)
+	if err != nil {
+		return nil, false, err
+	}
+	begun := map[string]bool{}
+	for _, p := range partitions {
+		_, has := committed[p]
+		begun[p.Topic] = begun[p.Topic] || has || unknown[p] != nil // it may have one, and that errs towards reading more
+	}
+	m.history.see(layout)
+	notes = map[string]note{}
+	for _, name := range topics {
+		count := int32(len(layout[name].Leaders))
+		if !begun[name] {
+			m.history.update(name, func(t *topicHistory) { t.original = count })
+		}
+		notes[name] = note{partitions: count, firstNew: m.history.firstNew(name, false)}
+	}
+	return notes, len(committed) < len(partitions), nil
 }
 
 func (h *History) sending(positions []source.Position) {
@@ -57,48 +126,4 @@ func (h *History) topicOf(pos source.Position, current record.TopicID) record.To
 		return sent.TopicID
 	}
 	return current
-}
-
-// notes is the leader's verdict on each topic.
-func (h *History) notes(topics []string, layout cluster.Layout, committed map[record.Partition]source.Position) map[string]note {
-	h.see(layout)
-	started := map[string]bool{}
-	for p := range committed {
-		started[p.Topic] = true
-	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	notes := map[string]note{}
-	for _, name := range topics {
-		n := note{partitions: int32(len(layout[name].Leaders))}
-		if !started[name] {
-			h.original[name] = n.partitions
-		}
-		if !h.missing[name] {
-			n.firstNew = h.original[name]
-		}
-		notes[name] = n
-	}
-	return notes
-}
-
-// learn takes in the leader's notes and returns one for every topic of layout.
-// Where the leader gave none, partitions follow Offset.
-func (h *History) learn(leaders map[string]note, layout cluster.Layout) map[string]note {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	notes := map[string]note{}
-	for name, topic := range layout {
-		n, ok := leaders[name]
-		if ok {
-			h.original[name] = n.firstNew
-		} else {
-			n = note{partitions: int32(len(topic.Leaders)), firstNew: 1<<31 - 1}
-		}
-		if h.missing[name] {
-			n.firstNew = 0
-		}
-		notes[name] = n
-	}
-	return notes
 }

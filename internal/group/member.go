@@ -1,19 +1,17 @@
-// Package group is membership of a consumer group under Kafka's classic
-// protocol: join, sync, heartbeat, offsets and leave.
+// Package group is membership of a consumer group: joining, heartbeats, what the member
+// holds, start positions, commits and leaving. classic.go and serverside.go are the
+// protocols; the rest is the same under each.
 package group
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/fetch"
@@ -23,15 +21,22 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
+const leaveAttempts = 3
+
+// A Protocol is how the group rebalances.
+type Protocol int
+
+// The values are those of kqbatch.Rebalance.
 const (
-	leaveAttempts = 3
-	// idGrace is how long a stop waits for the answer to a first JoinGroup.
-	idGrace = 2 * time.Second
+	Eager Protocol = iota
+	Cooperative
+	ServerSide
 )
 
 // Config describes one member.
 type Config struct {
 	Group            string
+	Protocol         Protocol
 	InstanceID       string   // empty for a dynamic member
 	Topics           []string // sorted
 	SessionTimeout   time.Duration
@@ -55,7 +60,11 @@ type Member struct {
 	// nudge goes into the subscription. A follower that rejoins with the same bytes
 	// starts no rebalance, so after a generation that no rebalance ended, this is
 	// its number: the next one then has any new partitions, and fences late commits.
-	nudge int32
+	nudge      int32
+	generation int32                         // the last that it joined
+	previous   []record.Partition            // what it was last assigned
+	plan       map[string][]record.Partition // what it last assigned as an eager leader, by sortKey
+	ignored    bool                          // the broker has taken a static member for a dynamic one
 
 	mu      sync.Mutex
 	status  source.Status
@@ -109,27 +118,31 @@ func (m *Member) setFetcher(f *fetch.Fetcher) {
 	m.fetcher = f
 }
 
+// ended clears what Status had of a session.
+func (m *Member) ended() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.fetcher, m.status.Unstarted, m.status.Heartbeat = nil, nil, source.Fault{}
+}
+
 // Join implements source.Member.
-func (m *Member) Join(ctx context.Context) (source.Generation, error) {
+func (m *Member) Join(ctx context.Context) (source.Session, error) {
 	for backoff := (cluster.Backoff{}); ; {
-		g, err := m.join(ctx)
+		s, err := m.join(ctx)
 		switch {
 		case err == nil:
-			m.observe(&m.status.Join, time.Now(), nil)
-			return g, nil
+			m.attempted(ctx, nil)
+			return s, nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
 		case errors.Is(err, kafka.FencedInstanceID):
 			return nil, fmt.Errorf("another consumer has joined group %q as instance %q; give each process its own InstanceID: %w", m.cfg.Group, m.cfg.InstanceID, err)
+		case errors.Is(err, cluster.ErrUnsupported):
+			return nil, err
 		case errors.Is(err, kafka.UnknownMemberId):
 			m.id = ""
-		case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, kafka.IllegalGeneration):
 		default:
-			if errors.Is(err, kafka.InvalidSessionTimeout) {
-				err = fmt.Errorf("SessionTimeout of %v is outside the broker's group.min.session.timeout.ms and group.max.session.timeout.ms: %w", m.cfg.SessionTimeout, err)
-			}
-			m.observe(&m.status.Join, time.Now(), err)
-			m.log.Retrying("cannot join the group", err)
+			m.attempted(ctx, err)
 		}
 		if !cluster.Sleep(ctx, backoff.Next()) {
 			return nil, ctx.Err()
@@ -137,70 +150,38 @@ func (m *Member) Join(ctx context.Context) (source.Generation, error) {
 	}
 }
 
-func (m *Member) join(ctx context.Context) (*generation, error) {
+func (m *Member) join(ctx context.Context) (*session, error) {
 	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
-	if err != nil {
+	unpinned := false
+	if err == nil && m.cfg.Protocol != Eager {
+		_, unpinned, err = m.survey(ctx, m.cfg.Topics, layout)
+	}
+	switch {
+	case err != nil:
 		return nil, err
+	case m.cfg.Protocol == ServerSide:
+		return m.joinServerSide(ctx, layout)
 	}
-	joined, err := m.sendJoin(ctx)
-	if errors.Is(err, kafka.MemberIDRequired) && ctx.Err() == nil {
-		joined, err = m.sendJoin(ctx)
-	}
-	if err != nil {
-		return nil, err
-	}
-	request := &kmsg.SyncGroupRequest{Group: m.cfg.Group, Generation: joined.Generation, MemberID: m.id, InstanceID: m.instance()}
-	if joined.LeaderID == m.id {
-		if request.GroupAssignment, err = m.assign(ctx, joined); err != nil {
-			return nil, fmt.Errorf("assigning partitions: %w", err)
-		}
-	}
-	synced, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
-		func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
-	if err != nil {
-		return nil, err
-	}
-	partitions, notes, err := decodeAssignment(synced.MemberAssignment)
-	if err != nil {
-		return nil, err
-	}
-	if m.cfg.InstanceID != "" && m.outdated(partitions, notes) {
-		m.nudge = joined.Generation
-		return nil, kafka.RebalanceInProgress
-	}
-	return m.begin(ctx, joined.Generation, partitions, m.history.learn(notes, layout), layout)
+	return m.joinClassic(ctx, layout, unpinned)
 }
 
-// outdated reports whether an assignment was made for other topics. A static
-// member that restarts is given its predecessor's, whatever it subscribes to.
-func (m *Member) outdated(partitions []record.Partition, notes map[string]note) bool {
-	return notes != nil && !slices.Equal(slices.Sorted(maps.Keys(notes)), m.cfg.Topics) ||
-		slices.ContainsFunc(partitions, func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
-}
-
-func (m *Member) sendJoin(ctx context.Context) (*kmsg.JoinGroupResponse, error) {
-	request := &kmsg.JoinGroupRequest{
-		Group: m.cfg.Group, MemberID: m.id, InstanceID: m.instance(), ProtocolType: "consumer",
-		SessionTimeoutMillis: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()),
+// attempted records the result of an attempt to join, and names the setting behind a refusal.
+func (m *Member) attempted(ctx context.Context, err error) {
+	switch {
+	case ctx.Err() != nil, errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, kafka.IllegalGeneration):
+		return
+	case errors.Is(err, kafka.InvalidSessionTimeout):
+		err = fmt.Errorf("SessionTimeout of %v is outside the broker's group.min.session.timeout.ms and group.max.session.timeout.ms: %w", m.cfg.SessionTimeout, err)
+	case errors.Is(err, kafka.InconsistentGroupProtocol):
+		err = fmt.Errorf("the group's members share no assignor with this one; if they are cooperative, set Rebalance to Cooperative: %w", err)
+	case errors.Is(err, kafka.GroupIdNotFound):
+		err = fmt.Errorf("the group cannot change to ServerSide while it has these members; move them to Cooperative first: %w", err)
+	case errors.Is(err, errUnreleased):
+		err = fmt.Errorf("instance %q is still in the group; it is freed when its session ends, unless another process has the same InstanceID: %w", m.cfg.InstanceID, err)
 	}
-	subscription := encodeSubscription(m.cfg.Topics, m.nudge)
-	for _, balancer := range balancers {
-		request.Protocols = append(request.Protocols, kmsg.JoinGroupRequestProtocol{Name: balancer.ProtocolName(), Metadata: subscription})
+	if m.observe(&m.status.Join, time.Now(), err); err != nil {
+		m.log.Retrying("cannot join the group", err)
 	}
-	if m.id == "" && m.cfg.InstanceID == "" {
-		// The group waits for a member from the moment that it gives out an id, and
-		// only this answer has the id with which to leave.
-		patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
-		defer cancel()
-		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
-		ctx = patient
-	}
-	joined, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
-		func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
-	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
-		m.id = joined.MemberID
-	}
-	return joined, err
 }
 
 // lookAtTopics returns the layout, and reports the topics that cannot be read.
@@ -224,18 +205,19 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 // Leave gives up a dynamic member's partitions at once. A static member keeps
 // them for its successor.
 func (m *Member) Leave(ctx context.Context) error {
-	if m.id == "" || m.cfg.InstanceID != "" {
-		return nil
+	leave := m.leaveClassic
+	if m.cfg.Protocol == ServerSide {
+		leave = m.leaveServerSide
 	}
 	var backoff cluster.Backoff
-	for attempt := 1; ; attempt++ {
-		request := &kmsg.LeaveGroupRequest{Group: m.cfg.Group, MemberID: m.id, Members: []kmsg.LeaveGroupRequestMember{{MemberID: m.id}}}
-		_, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.LeaveGroupResponse) int16 { return r.ErrorCode })
-		if err == nil || errors.Is(err, kafka.UnknownMemberId) {
-			return nil
+	for attempt := 1; m.id != ""; attempt++ {
+		err := leave(ctx)
+		if err == nil || errors.Is(err, kafka.UnknownMemberId) || errors.Is(err, kafka.GroupIdNotFound) || errors.Is(err, kafka.FencedInstanceID) {
+			break
 		}
 		if attempt == leaveAttempts || !cluster.Sleep(ctx, backoff.Next()) {
 			return fmt.Errorf("cannot leave the group, which will wait for the session to time out: %w", err)
 		}
 	}
+	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -18,9 +19,22 @@ import (
 
 var errUnanswered = errors.New("the coordinator did not answer for the partition")
 
-// Commit implements source.Generation.
-func (g *generation) Commit(ctx context.Context, positions []source.Position) []source.CommitResult {
-	codes, err := g.commit(ctx, positions)
+// commitTries bounds how often one commit follows a change of generation.
+const commitTries = 3
+
+// Commit implements source.Session. A commit that crosses an incremental rebalance is
+// sent again in the next generation, for the partitions that are still held.
+func (s *session) Commit(ctx context.Context, positions []source.Position) []source.CommitResult {
+	var (
+		codes map[record.Partition]int16
+		err   error
+	)
+	for range commitTries {
+		g, round := s.standing()
+		if codes, err = s.commit(ctx, g.generation, positions); !s.react(err, round) || !s.outlive(ctx, g.generation, round) {
+			break
+		}
+	}
 	results := make([]source.CommitResult, len(positions))
 	for i, pos := range positions {
 		if code, answered := codes[pos.Partition]; answered {
@@ -30,6 +44,28 @@ func (g *generation) Commit(ctx context.Context, positions []source.Position) []
 		}
 	}
 	return results
+}
+
+// outlive waits, for a heartbeat or two, until the member is settled in another
+// generation or round. It reports whether it is.
+func (s *session) outlive(ctx context.Context, generation int32, round int) bool {
+	for patience := time.After(2 * time.Second); ; {
+		s.mu.Lock()
+		settled, regrant := s.rounds%2 == 0 && (s.grant.generation != generation || s.rounds != round), s.regrant
+		s.mu.Unlock()
+		if settled {
+			return true
+		}
+		select {
+		case <-regrant:
+		case <-patience:
+			return false
+		case <-ctx.Done():
+			return false
+		case <-s.live.Done():
+			return false
+		}
+	}
 }
 
 // ofOnePartition reports whether an error code says nothing about the group.
@@ -44,14 +80,17 @@ type commitByName struct{ *kmsg.OffsetCommitRequest }
 func (commitByName) MaxVersion() int16 { return 9 }
 
 // commit returns the error code of each partition that was answered.
-func (g *generation) commit(ctx context.Context, positions []source.Position) (map[record.Partition]int16, error) {
-	if g.live.Err() != nil {
-		return nil, context.Cause(g.live)
+func (s *session) commit(ctx context.Context, generation int32, positions []source.Position) (map[record.Partition]int16, error) {
+	select {
+	case <-s.Lost():
+		return nil, context.Cause(s.live)
+	default:
 	}
 	var (
-		m       = g.m
+		m       = s.m
+		held    = s.claims()
 		request = &kmsg.OffsetCommitRequest{
-			Group: m.cfg.Group, Generation: g.assignment.Generation, MemberID: g.memberID, InstanceID: m.instance(), RetentionTimeMillis: -1,
+			Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance(), RetentionTimeMillis: -1,
 		}
 		call           = cluster.Call{Request: request}
 		codes, names   = map[record.Partition]int16{}, map[record.TopicID]string{}
@@ -60,6 +99,9 @@ func (g *generation) commit(ctx context.Context, positions []source.Position) (m
 	)
 	for _, pos := range positions {
 		id := pos.Partition
+		if _, ok := held[id]; !ok {
+			continue
+		}
 		// A broker that takes commits by name would give it to the new log.
 		if topic := layout[id.Topic]; topic.Missing() || topic.Replaces(pos.TopicID) {
 			codes[id] = int16(kafka.UnknownTopicID)
@@ -92,9 +134,8 @@ func (g *generation) commit(ctx context.Context, positions []source.Position) (m
 		limit = 1 << bits.Len(uint(longest-1)) >> 1 // the next lower power of two
 		m.metadataLimit.Store(int32(limit))
 		m.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", limit)
-		return g.commit(ctx, positions)
+		return s.commit(ctx, generation, positions)
 	}
-	g.react(err)
 	return codes, err
 }
 
@@ -111,6 +152,9 @@ func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition
 		request.Topics = append(request.Topics, kmsg.OffsetFetchRequestTopic{Topic: topic, Partitions: ids})
 	}
 	response, err := ask(ctx, m, m.commits, cluster.Call{Request: request}, func(r *kmsg.OffsetFetchResponse) int16 { return r.ErrorCode })
+	if errors.Is(err, kafka.GroupIdNotFound) { // Kafka says instead that there are no commits
+		return committed, failures, nil
+	}
 	if err != nil {
 		return nil, nil, err
 	}

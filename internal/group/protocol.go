@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kbin"
@@ -26,32 +25,47 @@ type note struct {
 	firstNew   int32 // partitions from this one on have no history to skip
 }
 
+// A subscription's user data is the tag, the nudge, and then what earlier releases
+// neither write nor read: holding as one byte, generation, and previous as an assignment.
 type subscription struct {
 	topics []string
 	ours   bool
+	nudge  int32
+	// holding says that a cooperative member is still at work on partitions.
+	holding    bool
+	generation int32
+	previous   []record.Partition // assigned in generation
 }
 
 // asVersion0 hides the later fields, which a kafka-go Reader declares and leaves out.
 func asVersion0(data []byte) []byte { return append([]byte{0, 0}, data[min(2, len(data)):]...) }
 
-func encodeSubscription(topics []string, nudge int32) []byte {
-	return (&kmsg.ConsumerMemberMetadata{Topics: topics, UserData: kbin.AppendInt32([]byte(userDataTag), nudge)}).AppendTo(nil)
+func (s subscription) encode() []byte {
+	user := kbin.AppendInt32(kbin.AppendBool(kbin.AppendInt32([]byte(userDataTag), s.nudge), s.holding), s.generation)
+	return (&kmsg.ConsumerMemberMetadata{Topics: s.topics, UserData: append(user, encodeAssignment(s.previous, nil)...)}).AppendTo(nil)
 }
 
-func decodeSubscription(data []byte) (subscription, error) {
-	var s kmsg.ConsumerMemberMetadata
-	err := s.ReadFrom(asVersion0(data))
-	return subscription{s.Topics, bytes.HasPrefix(s.UserData, []byte(userDataTag))}, err
+func decodeSubscription(data []byte) (s subscription, err error) {
+	var meta kmsg.ConsumerMemberMetadata
+	err = meta.ReadFrom(asVersion0(data))
+	user, ours := bytes.CutPrefix(meta.UserData, []byte(userDataTag))
+	if s.topics, s.ours = meta.Topics, ours; ours {
+		r := kbin.Reader{Src: user} // which gives zeros past the end
+		s.nudge, s.holding, s.generation = r.Int32(), r.Bool(), r.Int32()
+		s.previous, _, _ = decodeAssignment(r.Src)
+	}
+	return s, err
 }
 
-func encodeAssignment(partitions map[string][]int, notes map[string]note) []byte {
+// encodeAssignment takes partitions in order.
+func encodeAssignment(partitions []record.Partition, notes map[string]note) []byte {
 	a := kmsg.ConsumerMemberAssignment{UserData: []byte{}}
-	for _, topic := range slices.Sorted(maps.Keys(partitions)) {
-		t := kmsg.ConsumerMemberAssignmentTopic{Topic: topic}
-		for _, id := range partitions[topic] {
-			t.Partitions = append(t.Partitions, int32(id))
+	for _, p := range partitions {
+		if n := len(a.Topics); n == 0 || a.Topics[n-1].Topic != p.Topic {
+			a.Topics = append(a.Topics, kmsg.ConsumerMemberAssignmentTopic{Topic: p.Topic})
 		}
-		a.Topics = append(a.Topics, t)
+		t := &a.Topics[len(a.Topics)-1]
+		t.Partitions = append(t.Partitions, p.ID)
 	}
 	if len(notes) > 0 {
 		a.UserData = kbin.AppendArrayLen([]byte(userDataTag), len(notes))

@@ -15,7 +15,7 @@ const storedAssignment = "\x00\x00" + "\x00\x00\x00\x01\x00\x01t\x00\x00\x00\x01
 
 func TestAssignmentNotesKeepTheirFormat(t *testing.T) {
 	want := map[string]note{"t": {partitions: 3, firstNew: 1}}
-	assert.Equal(t, storedAssignment, string(encodeAssignment(map[string][]int{"t": {2}}, want)))
+	assert.Equal(t, storedAssignment, string(encodeAssignment([]record.Partition{{Topic: "t", ID: 2}}, want)))
 	partitions, notes, err := decodeAssignment([]byte(storedAssignment))
 	require.NoError(t, err)
 	assert.Equal(t, []record.Partition{{Topic: "t", ID: 2}}, partitions)
@@ -24,7 +24,7 @@ func TestAssignmentNotesKeepTheirFormat(t *testing.T) {
 
 func FuzzAssignment(f *testing.F) {
 	f.Add([]byte(storedAssignment))
-	f.Add(encodeSubscription([]string{"t"}, 7))
+	f.Add(subscription{topics: []string{"t"}, previous: []record.Partition{{Topic: "t"}}}.encode())
 	f.Fuzz(func(t *testing.T, data []byte) {
 		partitions, notes, _ := decodeAssignment(data)
 		s, _ := decodeSubscription(data)

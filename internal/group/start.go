@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -11,7 +12,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// startPatience is how long a generation's other partitions wait for one whose
+// startPatience is how long a session's other partitions wait for one whose
 // start position cannot be settled.
 const startPatience = time.Second
 
@@ -19,62 +20,63 @@ const startPatience = time.Second
 // Without that commit, a restart under Offset "last" would skip what arrived
 // meanwhile.
 type starter struct {
-	*generation
-	notes map[string]note
+	*session
 	// layout is from before any offset was read. If a topic is created again later, its
 	// positions then have the old id, and are never taken for the new log's.
 	layout cluster.Layout
-	left   []record.Partition
 	chosen map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
 	faults map[record.Partition]source.Fault
 }
 
-// start fills in the assignment's starts, and goes on in the background with any
-// that take longer.
+// start fills in the session's first starts, and leaves any that take longer to keep.
 //
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.
-func (g *generation) start(ctx context.Context, partitions []record.Partition, notes map[string]note, layout cluster.Layout) error {
-	s := &starter{generation: g, notes: maps.Clone(notes), layout: layout, left: partitions, chosen: map[record.Partition]source.Start{}}
+func (s *session) start(ctx context.Context, layout cluster.Layout) error {
+	st := &starter{session: s, layout: layout, chosen: map[record.Partition]source.Start{}}
 	var backoff cluster.Backoff
 	for began := time.Now(); ; {
-		starts, err := s.attempt()
-		if g.assignment.Starts = append(g.assignment.Starts, starts...); g.live.Err() != nil {
-			return context.Cause(g.live)
+		starts, err := st.attempt()
+		if s.first.Starts = append(s.first.Starts, starts...); s.live.Err() != nil {
+			return context.Cause(s.live)
 		}
-		if len(s.left) == 0 || err == nil && time.Since(began) >= startPatience {
+		if len(st.faults) == 0 || err == nil && time.Since(began) >= startPatience {
 			break
 		}
 		if err != nil {
-			g.m.observe(&g.m.status.Join, time.Now(), err)
+			s.m.observe(&s.m.status.Join, time.Now(), err)
 		}
-		if time.Since(began) >= g.m.cfg.RebalanceTimeout || !cluster.Sleep(ctx, backoff.Next()) {
-			return s.faults[s.left[0]].Err
+		if time.Since(began) >= s.m.cfg.RebalanceTimeout || !cluster.Sleep(ctx, backoff.Next()) {
+			return cmp.Or(err, ctx.Err(), errUnanswered)
 		}
 	}
-	slices.SortFunc(g.assignment.Starts, func(a, b source.Start) int { return a.Partition.Compare(b.Partition) })
-	g.m.setUnstarted(s.faults)
-	g.running.Add(1)
-	go func() {
-		defer g.running.Done()
-		for len(s.left) > 0 && cluster.Sleep(g.live, backoff.Next()) {
-			if starts, _ := s.attempt(); len(starts) > 0 {
-				select {
-				case g.late <- starts:
-				case <-g.live.Done():
-				}
-			}
-			g.m.setUnstarted(s.faults)
-		}
-	}()
+	slices.SortFunc(s.first.Starts, func(a, b source.Start) int { return a.Partition.Compare(b.Partition) })
+	g, _ := s.standing()
+	s.first.Generation = g.generation
+	s.m.setUnstarted(st.faults)
+	s.running.Go(func() { s.keep(st) })
 	return nil
+}
+
+// forget drops what it has of partitions that are no longer to be started.
+func (s *starter) forget(partitions []record.Partition) {
+	s.faults = maps.Clone(s.faults)
+	for _, p := range partitions {
+		delete(s.chosen, p)
+		delete(s.faults, p)
+	}
 }
 
 // attempt returns the starts that it has settled. The error is one that concerns
 // the group, and not some of its partitions.
 func (s *starter) attempt() (starts []source.Start, groupErr error) {
+	left := s.at(starting)
+	if len(left) == 0 {
+		return nil, nil
+	}
+	g, _ := s.standing()
 	s.follow()
-	unknown := slices.DeleteFunc(slices.Clone(s.left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
+	unknown := slices.DeleteFunc(slices.Clone(left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
 	committed, failures, groupErr := s.m.fetchOffsets(s.live, unknown)
 	if groupErr != nil {
 		failures = cluster.Failures{}
@@ -91,7 +93,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		case ok && pos.Metadata != "" && s.m.cfg.ReadMetadata:
 			marked = append(marked, p)
 		case ok:
-		case s.m.cfg.Fetch.FromFirst || p.ID >= s.notes[p.Topic].firstNew:
+		case s.m.cfg.Fetch.FromFirst || p.ID >= s.m.history.firstNew(p.Topic, g.foreign):
 			first = append(first, p)
 		default:
 			last = append(last, p)
@@ -111,21 +113,20 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 			starts = append(starts, source.Start{Position: pos, LogEnd: end.At})
 		}
 	}
-	s.note(failures)
+	s.started(starts)
+	s.note(left, failures)
 	if groupErr == nil {
 		groupErr = commitErr
 	}
 	return starts, groupErr
 }
 
-// follow takes in the topics that have been created, or created again, since the
-// layout was made. They are newer than the group.
+// follow takes in the topics that have been created, or created again, since the layout was made.
 func (s *starter) follow() {
 	s.layout = maps.Clone(s.layout)
-	latest, _ := s.m.client.Layout(s.live, 100*time.Millisecond) // the requests that follow report the same fault
+	latest, _ := s.m.lookAtTopics(s.live, 100*time.Millisecond) // the requests that follow report the same fault
 	for name, topic := range latest {
-		if topic.Replaces(s.layout[name].ID) || topic.Err == nil && s.layout[name].Missing() {
-			s.notes[name] = note{}
+		if topic.Replaces(s.layout[name].ID) {
 			maps.DeleteFunc(s.chosen, func(p record.Partition, _ source.Start) bool { return p.Topic == name })
 		}
 		if topic.Err == nil {
@@ -169,16 +170,16 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 }
 
 // note keeps the partitions that have failed, and logs why.
-func (s *starter) note(failures cluster.Failures) {
-	s.left = slices.DeleteFunc(slices.Clone(s.left), func(p record.Partition) bool { return failures[p] == nil })
+func (s *starter) note(left []record.Partition, failures cluster.Failures) {
+	left = slices.DeleteFunc(left, func(p record.Partition) bool { return failures[p] == nil })
 	faults := map[record.Partition]source.Fault{} // a new one: Status shares it
-	for _, p := range s.left {
+	for _, p := range left {
 		fault := s.faults[p]
 		fault.Observe(time.Now(), failures[p])
 		faults[p] = fault
 	}
-	if s.faults = faults; len(s.left) > 0 && s.live.Err() == nil {
-		p := s.left[0]
-		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(s.left))
+	if s.faults = faults; len(left) > 0 && s.live.Err() == nil {
+		p := left[0]
+		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(left))
 	}
 }

@@ -10,37 +10,43 @@ import (
 
 // A Member is one member of a consumer group.
 type Member interface {
-	// Join returns the next generation. It retries until ctx ends or the member can
-	// never join again. The previous generation must be closed.
-	Join(ctx context.Context) (Generation, error)
+	// Join returns the next session. It retries until ctx ends or the member can
+	// never join again. The previous session must be closed.
+	Join(ctx context.Context) (Session, error)
 	// Status may be called at any time, from any goroutine.
 	Status() Status
 }
 
-// A Generation is the member's share of the group between two rebalances. It
-// heartbeats until it is closed.
-type Generation interface {
-	Assignment() Assignment
-	// Late gives the starts that were not ready for the Assignment.
-	Late() <-chan []Start
+// A Session is an unbroken stretch of membership: under the eager protocol one
+// generation, and under the others as many as pass until it is lost. It heartbeats
+// until it is closed.
+type Session interface {
+	// First has the partitions that it begins with, by topic and number.
+	First() Change
+	// Changes gives the partitions that start later, and those that are taken away.
+	Changes() <-chan Change
+	// Release says that the partitions of a Change's Revoked are drained.
+	Release([]record.Partition)
 	// Demand says what to fetch. It does not block, or keep the slice.
 	Demand([]Demand)
 	// Blocks gives each stream's blocks in order.
 	Blocks() <-chan *record.Block
-	// Revoked is closed when a rebalance waits for this member. Commits still work.
+	// Revoked is closed when an eager rebalance waits for the whole session to be
+	// drained and closed. Commits still work.
 	Revoked() <-chan struct{}
 	// Lost is closed when the partitions may have another owner.
 	Lost() <-chan struct{}
 	// Commit makes one attempt to store positions, and has a result for each.
 	Commit(ctx context.Context, positions []Position) []CommitResult
-	// Close waits for the generation's goroutines.
+	// Close waits for the session's goroutines.
 	Close()
 }
 
-// An Assignment is where a generation begins.
-type Assignment struct {
+// A Change is partitions to start, and then partitions to drain.
+type Change struct {
 	Generation int32
-	Starts     []Start // by topic and partition
+	Starts     []Start
+	Revoked    []record.Partition
 }
 
 // A Position is a committed offset, the log that it belongs to, and the metadata stored with it.

@@ -34,6 +34,9 @@ const (
 	startTime    = 10 * time.Second // for the first consumers to join
 )
 
+// protocols is in the order of kqbatch.Rebalance.
+var protocols = []string{"eager", "cooperative", "server-side"}
+
 type options struct {
 	seed                              uint64
 	duration, stuck                   time.Duration
@@ -41,6 +44,7 @@ type options struct {
 	kills, brokerKills, freezes, cuts int
 	mode, skip                        string
 	ordering                          kqbatch.Ordering
+	protocol                          string
 	sink                              sink.Plan
 }
 
@@ -55,6 +59,7 @@ func parse() (o options, err error) {
 	flag.IntVar(&o.cuts, "cuts", 40, "cuts of a consumer's connections")
 	flag.StringVar(&o.mode, "mode", "mixed", "ordered, default, clamped or mixed")
 	flag.StringVar(&o.skip, "skip", "mixed", "SkipFinished: on, off or mixed")
+	flag.StringVar(&o.protocol, "rebalance", "eager", "eager, cooperative or server-side")
 	flag.Float64Var(&o.sink.Stragglers, "stragglers", 0.002, "share of calls that take 1.5 s")
 	ordering := flag.String("ordering", "key", "none, partition or key")
 	flag.Parse()
@@ -64,8 +69,8 @@ func parse() (o options, err error) {
 	var known bool
 	o.ordering, known = map[string]kqbatch.Ordering{"none": kqbatch.Unordered, "partition": kqbatch.ByPartition, "key": kqbatch.ByKey}[*ordering]
 	switch {
-	case !known, !oneOf(o.mode, "ordered default clamped mixed"), !oneOf(o.skip, "on off mixed"):
-		return o, errors.New("-ordering, -mode or -skip has a value that -help does not list")
+	case !known, !oneOf(o.mode, "ordered default clamped mixed"), !oneOf(o.skip, "on off mixed"), !slices.Contains(protocols, o.protocol):
+		return o, errors.New("-ordering, -mode, -skip or -rebalance has a value that -help does not list")
 	case o.duration <= 0 || o.duration > time.Hour || o.messages < 1 || o.messages > 20_000_000:
 		return o, errors.New("want a -duration up to 1h and 1 to 20000000 -messages")
 	case o.stuck < 0 || 2*o.stuck > o.duration:
@@ -92,7 +97,7 @@ func main() {
 }
 
 func (r *chaos) print(report check.Report) {
-	fmt.Printf("seed %d, mode %s, ordering %v, SkipFinished %s, stragglers %v\n", r.seed, r.mode, r.ordering, r.skip, r.sink.Stragglers)
+	fmt.Printf("seed %d, %s, mode %s, ordering %v, SkipFinished %s, stragglers %v\n", r.seed, r.protocol, r.mode, r.ordering, r.skip, r.sink.Stragglers)
 	fmt.Printf("faults:         %d consumer kills, %d freezes, %d cuts, %d broker kills\n", r.kills, r.freezes, r.cuts, r.brokerKills)
 	fmt.Printf("produced:       %d\n", report.Produced)
 	fmt.Printf("lost:           %d\n", report.Lost)

@@ -9,6 +9,7 @@ import (
 	"log"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -49,7 +50,7 @@ func run(ctx context.Context, o options) (err error) {
 			log.Print("the ledger and the consumers' logs are in ", dir)
 		}
 	}()
-	if r.kafka, err = rig.StartApache(3); err != nil {
+	if r.kafka, err = rig.StartApache(3, fmt.Sprint("group.consumer.session.timeout.ms=", session.Milliseconds())); err != nil {
 		return err
 	}
 	defer r.kafka.Close()
@@ -141,7 +142,7 @@ func (r *chaos) start(slot int) (err error) {
 	plan.Salt = uint64(r.started)
 	r.live[slot], err = r.farm.Start(kqbatch.Config{
 		Topic: topic, Group: group, Offset: "first", Workers: 2, Processors: 8, ChunkSize: chunkSize, CommitWindow: window,
-		OrderedCommit: mode == "ordered", ManualCommit: mode == "clamped", Ordering: r.ordering, MaxRetry: kqbatch.RetryForever,
+		Rebalance: kqbatch.Rebalance(slices.Index(protocols, r.protocol)), OrderedCommit: mode == "ordered", ManualCommit: mode == "clamped", Ordering: r.ordering, MaxRetry: kqbatch.RetryForever,
 		SkipFinished: r.skip == "on" || r.skip == "mixed" && r.started%3 > 0, SessionTimeout: session, DrainTimeout: 5 * time.Second,
 	}, plan)
 	r.started++

@@ -56,6 +56,9 @@ type Generation struct {
 	ID     int32
 }
 
+// Incremental is the ID of a member whose partitions outlast the generations.
+const Incremental = -1
+
 // A Commit is one partition's part of a commit request.
 type Commit struct {
 	Generation
@@ -133,6 +136,11 @@ func (h *History) Assigned(consumer string, g Generation, partitions []Partition
 	h.add(func(r *replay) { r.assigned(assignment{consumer, g, partitions}) })
 }
 
+// Released records that an incremental member has stopped claiming partitions.
+func (h *History) Released(g Generation, partitions []Partition) {
+	h.add(func(r *replay) { r.released(g, partitions) })
+}
+
 // Sent records a commit on its way to the broker.
 func (h *History) Sent(c *Commit) { h.add(func(r *replay) { r.sent(c) }) }
 
@@ -165,6 +173,13 @@ func (h *History) Settled(refs []Ref, cutShort bool) {
 	for _, ref := range refs {
 		h.settled[ref] = true
 	}
+}
+
+// Has reports whether a message of a log's first life has been settled.
+func (h *History) Has(topic string, partition int, offset int64) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.settled[Ref{Partition: Partition{topic, int32(partition)}, Offset: offset}]
 }
 
 // Count returns how many different messages have been settled.

@@ -168,6 +168,18 @@ func (r *replay) assigned(a assignment) {
 	}
 }
 
+func (r *replay) released(g Generation, partitions []Partition) {
+	t := r.turns[g]
+	open := t.open
+	for _, p := range partitions {
+		t.open -= len(t.begun[p])
+		delete(t.begun, p)
+	}
+	if t.open < open {
+		r.Unclean++
+	}
+}
+
 func (r *replay) sent(c *Commit) {
 	r.Commits++
 	r.sentAt[c] = r.step
@@ -225,7 +237,7 @@ func (r *replay) began(call *Call) {
 		if r.partition(ref.Partition).storedAt == 0 && !r.rules.Shared {
 			r.violate(Pinned, "%v was delivered before its partition had a commit", ref)
 		}
-		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && !t.begun[ref.Partition][ref.Offset] {
+		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && t.begun[ref.Partition] != nil && !t.begun[ref.Partition][ref.Offset] {
 			t.begun[ref.Partition][ref.Offset] = true
 			t.open++
 			if r.WidestWindow = max(r.WidestWindow, t.open); r.rules.Window > 0 && t.open > r.rules.Window {

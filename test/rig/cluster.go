@@ -57,12 +57,19 @@ func New(t testing.TB) *Cluster {
 
 // NewFake returns a kfake with three brokers.
 func NewFake(t testing.TB, opts ...kfake.Opt) *Cluster {
-	fake, err := kfake.NewCluster(append([]kfake.Opt{kfake.NumBrokers(3), kfake.GroupMinSessionTimeout(time.Second)}, opts...)...)
+	fake, err := kfake.NewCluster(append([]kfake.Opt{kfake.NumBrokers(3), kfake.GroupMinSessionTimeout(time.Second), ServerSession(6 * time.Second)}, opts...)...)
 	require.NoError(t, err)
 	t.Cleanup(fake.Close)
 	c := Connect(t, fake.ListenAddrs())
 	c.Fake = fake
 	return c
+}
+
+// ServerSession sets kfake's session timeout for KIP-848, and a heartbeat to match.
+func ServerSession(timeout time.Duration) kfake.Opt {
+	return kfake.BrokerConfigs(map[string]string{
+		"group.consumer.session.timeout.ms": fmt.Sprint(timeout.Milliseconds()), "group.consumer.heartbeat.interval.ms": fmt.Sprint(timeout.Milliseconds() / 12),
+	})
 }
 
 // Connect returns the cluster at addrs.

@@ -100,6 +100,7 @@ func drawPlan(t *rapid.T) plan {
 		BufferBytes:  rapid.SampledFrom([]int{0, 600, 5000}).Draw(t, "bytes"),
 		MaxRetry:     rapid.SampledFrom([]int{kqbatch.RetryForever, 0, 2}).Draw(t, "retries"),
 		Ordering:     kqbatch.Ordering(rapid.IntRange(0, 2).Draw(t, "ordering")),
+		Rebalance:    kqbatch.Rebalance(rapid.IntRange(0, 2).Draw(t, "protocol")),
 		BatchBy:      kqbatch.BatchBy(rapid.IntRange(0, 2).Draw(t, "batch by")),
 		SkipFinished: rapid.Bool().Draw(t, "skip"),
 	}

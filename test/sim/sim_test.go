@@ -45,6 +45,7 @@ func TestSchedules(t *testing.T) {
 			}
 		}
 		tally[p.Mode]++
+		tally[[]string{"Eager", "Cooperative", "ServerSide"}[p.Config.Rebalance]]++
 		tally[p.Config.Ordering.String()]++
 		tally["messages"] += report.Produced
 		tally["commits"] += report.Commits

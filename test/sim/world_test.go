@@ -16,6 +16,7 @@ import (
 
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/rig"
 	"github.com/kqbatch/kqbatch/test/sink"
 	"github.com/kqbatch/kqbatch/test/tap"
 )
@@ -53,7 +54,7 @@ type world struct {
 func newWorld(p plan, log io.Writer) *world {
 	w := &world{plan: p, boundaries: map[int32][]int64{}, log: slog.New(slog.NewTextHandler(log, nil))}
 	var err error
-	w.fake, err = kfake.NewCluster(kfake.Ports(9092, 9093, 9094), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic))
+	w.fake, err = kfake.NewCluster(kfake.Ports(9092, 9093, 9094), rig.ServerSession(session), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic))
 	must(err)
 	w.producer, w.txn = w.client(), w.client(kgo.TransactionalID("txn"))
 	return w

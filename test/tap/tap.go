@@ -45,15 +45,19 @@ type Tap struct {
 	close    context.CancelFunc
 	relays   sync.WaitGroup
 	names    sync.Map // of topics, by id
+	topics   sync.Map // the names that the consumer has asked about
+
+	incremental atomic.Bool // the consumer is Cooperative or ServerSide
 
 	mu      sync.Mutex
+	owned   map[string][]check.Partition // by member
 	cutting context.Context
 	cut     context.CancelFunc
 }
 
 // New returns a tap that reaches brokers through dial.
 func New(consumer string, history *check.History, dial func(ctx context.Context, network, address string) (net.Conn, error)) *Tap {
-	t := &Tap{consumer: consumer, history: history, dial: dial}
+	t := &Tap{consumer: consumer, history: history, dial: dial, owned: map[string][]check.Partition{}}
 	t.open, t.close = context.WithCancel(context.Background())
 	t.cutting, t.cut = context.WithCancel(t.open)
 	return t

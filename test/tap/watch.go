@@ -56,10 +56,15 @@ func (t *Tap) watch(key kmsg.Key, frame []byte) func(response []byte) {
 		return t.watchCommit(parse(frame).(*kmsg.OffsetCommitRequest))
 	case kmsg.SyncGroup:
 		return func(response []byte) { t.watchSync(parse(frame).(*kmsg.SyncGroupRequest), response) }
+	case kmsg.JoinGroup:
+		t.watchJoin(parse(frame).(*kmsg.JoinGroupRequest))
+		return func([]byte) {}
+	case kmsg.ConsumerGroupHeartbeat:
+		return t.watchBeat(parse(frame).(*kmsg.ConsumerGroupHeartbeatRequest))
 	case kmsg.Metadata:
 		return func(response []byte) {
 			for _, topic := range parseResponse(parse(frame), response).(*kmsg.MetadataResponse).Topics {
-				if topic.Topic != nil && topic.TopicID != [16]byte{} {
+				if t.topics.Store(*topic.Topic, true); topic.TopicID != [16]byte{} {
 					t.names.Store(topic.TopicID, *topic.Topic)
 				}
 			}
@@ -90,7 +95,7 @@ func (t *Tap) watchCommit(request *kmsg.OffsetCommitRequest) func([]byte) {
 		for _, p := range topic.Partitions {
 			id := check.Partition{Topic: t.name(topic.Topic, topic.TopicID), ID: p.Partition}
 			commits[id] = &check.Commit{
-				Generation: check.Generation{Member: request.MemberID, ID: request.Generation},
+				Generation: t.generation(request.MemberID, request.Generation),
 				Ref:        check.Ref{Partition: id, Offset: p.Offset},
 				TopicID:    topic.TopicID, Epoch: p.LeaderEpoch,
 			}
@@ -123,9 +128,11 @@ func (t *Tap) watchSync(request *kmsg.SyncGroupRequest, body []byte) {
 	)
 	must(assignment.ReadFrom(response.MemberAssignment))
 	for _, topic := range assignment.Topics {
-		for _, id := range topic.Partitions {
-			partitions = append(partitions, check.Partition{Topic: topic.Topic, ID: id})
-		}
+		partitions = append(partitions, partitionsOf(topic.Topic, topic.Partitions)...)
+	}
+	if t.incremental.Load() {
+		t.own(request.MemberID, partitions, false)
+		return
 	}
 	t.before()
 	t.history.Assigned(t.consumer, check.Generation{Member: request.MemberID, ID: request.Generation}, partitions)

@@ -1,0 +1,199 @@
+package group
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+// This file is Kafka's classic protocol, in which a round of JoinGroup and SyncGroup
+// makes each generation. An eager member drains before a round. A cooperative one
+// (KIP-429) goes on working through it, and starts another once it has released
+// what the round took away.
+
+const (
+	// idGrace is how long a stop waits for the answer to a first JoinGroup.
+	idGrace = 2 * time.Second
+	// staticVersion is the first JoinGroup that has an instance id.
+	staticVersion = 5
+)
+
+var errTurnedEager = errors.New("an eager member has joined a group that another client leads, so the partitions already have other owners")
+
+// joinClassic begins a session. With unpinned, some partition has no commit.
+func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout, unpinned bool) (*session, error) {
+	restarted := m.cfg.InstanceID != "" && m.id == ""
+	g, err := m.round(ctx, layout, nil, func(int32) {})
+	if err != nil {
+		return nil, err
+	}
+	if m.cfg.InstanceID != "" && (m.outdated(g) || restarted && g.incremental && unpinned) {
+		m.nudge = g.generation
+		return nil, kafka.RebalanceInProgress
+	}
+	return m.begin(ctx, g, layout, time.Now().Add(m.cfg.SessionTimeout), func(s *session) {
+		if g.incremental {
+			s.running.Go(s.cooperate)
+		}
+		s.heartbeat(m.cfg.SessionTimeout, time.Second, nil, func(generation int32) error {
+			request := &kmsg.HeartbeatRequest{Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance()}
+			_, err := ask(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
+			return err
+		})
+	})
+}
+
+// outdated reports whether a grant was made for other topics. A static member that
+// restarts is given its predecessor's, whatever it subscribes to.
+func (m *Member) outdated(g grant) bool {
+	return !slices.Equal(slices.Sorted(maps.Keys(g.counts)), m.cfg.Topics) ||
+		slices.ContainsFunc(slices.Collect(maps.Keys(g.partitions)), func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
+}
+
+// cooperate takes part in each round, with the partitions that the member still holds.
+func (s *session) cooperate() {
+	m := s.m
+	for backoff := (cluster.Backoff{}); ; {
+		select {
+		case <-s.unclaimed:
+		case <-s.live.Done():
+			return
+		}
+		s.mu.Lock()
+		s.rounds |= 1
+		s.mu.Unlock()
+		layout, err := m.lookAtTopics(s.live, 100*time.Millisecond)
+		var g grant
+		if err == nil {
+			g, err = m.round(s.live, layout, slices.Collect(maps.Keys(s.claims())), func(generation int32) {
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				s.grant.generation = generation
+			})
+		}
+		switch {
+		case errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID):
+			s.lose(err)
+		case err != nil:
+			m.attempted(s.live, err)
+			cluster.Sleep(s.live, backoff.Next())
+			signal(s.unclaimed)
+		case g.foreign:
+			s.lose(errTurnedEager)
+		case !g.incremental: // our leader has given out nothing, so that we can drain
+			g.partitions = nil
+			s.take(g)
+			s.revoke(nil)
+			return
+		default:
+			m.attempted(s.live, nil)
+			s.take(g)
+			backoff = cluster.Backoff{}
+		}
+	}
+}
+
+// round joins and syncs. joined is told the generation in between.
+func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record.Partition, joined func(generation int32)) (grant, error) {
+	response, err := m.sendJoin(ctx, held)
+	if errors.Is(err, kafka.MemberIDRequired) && ctx.Err() == nil {
+		response, err = m.sendJoin(ctx, held)
+	}
+	if err != nil {
+		return grant{}, err
+	}
+	if m.cfg.InstanceID != "" && response.Version < staticVersion {
+		m.ignored = true
+		return grant{}, fmt.Errorf("InstanceID needs Kafka 2.3 or later: %w", cluster.ErrUnsupported)
+	}
+	m.generation = response.Generation
+	joined(m.generation)
+	request := &kmsg.SyncGroupRequest{Group: m.cfg.Group, Generation: m.generation, MemberID: m.id, InstanceID: m.instance()}
+	if response.LeaderID == m.id {
+		if request.GroupAssignment, err = m.assign(ctx, response); err != nil {
+			return grant{}, fmt.Errorf("assigning partitions: %w", err)
+		}
+	}
+	synced, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
+		func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
+	if err != nil {
+		return grant{}, err
+	}
+	partitions, notes, err := decodeAssignment(synced.MemberAssignment)
+	if err != nil {
+		return grant{}, err
+	}
+	g := grant{
+		generation: m.generation, incremental: text(response.Protocol) == cooperative.ProtocolName(),
+		partitions: map[record.Partition]record.TopicID{}, counts: map[string]int32{},
+	}
+	m.history.learn(notes)
+	g.foreign, m.previous = !g.incremental && notes == nil, partitions
+	for _, p := range partitions {
+		g.partitions[p] = record.TopicID{}
+	}
+	for name, n := range notes {
+		g.counts[name] = n.partitions
+	}
+	if notes == nil {
+		for _, name := range m.cfg.Topics {
+			g.counts[name] = int32(len(layout[name].Leaders))
+		}
+	}
+	return g, nil
+}
+
+// sendJoin offers the eager assignors under either protocol, so that a group can be
+// rolled from one to the other.
+func (m *Member) sendJoin(ctx context.Context, held []record.Partition) (*kmsg.JoinGroupResponse, error) {
+	request := &kmsg.JoinGroupRequest{
+		Group: m.cfg.Group, MemberID: m.id, InstanceID: m.instance(), ProtocolType: "consumer",
+		SessionTimeoutMillis: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()),
+	}
+	if m.cfg.Protocol == Cooperative {
+		slices.SortFunc(held, record.Partition.Compare)
+		request.Protocols = []kmsg.JoinGroupRequestProtocol{{
+			Name: cooperative.ProtocolName(), Metadata: cooperative.JoinGroupMetadata(m.cfg.Topics, cluster.ByTopic(held), m.generation),
+		}}
+	}
+	mine := subscription{topics: m.cfg.Topics, nudge: m.nudge, holding: len(held) > 0}
+	if m.cfg.InstanceID == "" { // a static member's successor would differ, and some brokers rebalance for that
+		mine.generation, mine.previous = m.generation, m.previous
+	}
+	for _, balancer := range eager {
+		request.Protocols = append(request.Protocols, kmsg.JoinGroupRequestProtocol{Name: balancer.ProtocolName(), Metadata: mine.encode()})
+	}
+	if m.id == "" && m.cfg.InstanceID == "" {
+		// The group waits for a member from the moment that it gives out an id, and
+		// only this answer has the id with which to leave.
+		patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
+		ctx = patient
+	}
+	joined, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
+		func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
+	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
+		m.id = joined.MemberID
+	}
+	return joined, err
+}
+
+// leaveClassic does nothing for a static member, which keeps its partitions for its successor.
+func (m *Member) leaveClassic(ctx context.Context) error {
+	if m.cfg.InstanceID != "" && !m.ignored {
+		return nil
+	}
+	request := &kmsg.LeaveGroupRequest{Group: m.cfg.Group, MemberID: m.id, Members: []kmsg.LeaveGroupRequestMember{{MemberID: m.id}}}
+	_, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.LeaveGroupResponse) int16 { return r.ErrorCode })
+	return err
+}

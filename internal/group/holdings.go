@@ -1,0 +1,139 @@
+package group
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// A holding is a partition that the member claims before the group: from the moment
+// that it is granted until the worker has released it.
+type holding struct {
+	topicID record.TopicID
+	stage   stage
+}
+
+type stage int
+
+const (
+	starting stage = iota // the worker has not been given it
+	running
+	draining
+)
+
+// take applies a grant.
+func (s *session) take(g grant) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.grant = g
+	s.rounds += s.rounds % 2
+	close(s.regrant)
+	s.regrant = make(chan struct{})
+	s.holdGranted()
+}
+
+// holdGranted has keep look at the holdings again. The caller holds s.mu.
+func (s *session) holdGranted() {
+	for p, id := range s.grant.partitions {
+		if _, held := s.held[p]; !held {
+			s.held[p] = holding{topicID: id}
+		}
+	}
+	signal(s.regranted)
+}
+
+// Release implements source.Session.
+func (s *session) Release(partitions []record.Partition) {
+	s.fetcher.Forget(partitions)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, p := range partitions {
+		delete(s.held, p)
+	}
+	s.holdGranted() // one may have been granted again meanwhile
+	signal(s.unclaimed)
+}
+
+func (s *session) claims() map[record.Partition]holding {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.held)
+}
+
+// at returns the partitions that are at a stage, in order.
+func (s *session) at(stage stage) (partitions []record.Partition) {
+	for p, h := range s.claims() {
+		if h.stage == stage {
+			partitions = append(partitions, p)
+		}
+	}
+	slices.SortFunc(partitions, record.Partition.Compare)
+	return partitions
+}
+
+func (s *session) started(starts []source.Start) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, start := range starts {
+		s.held[start.Partition] = holding{s.held[start.Partition].topicID, running}
+	}
+}
+
+// ungranted returns the holdings that the grant has left out. Those that run are
+// now draining; only one drain is asked for at a time, so that each has its full time.
+func (s *session) ungranted() (drain, unstarted []record.Partition) {
+	busy := len(s.at(draining)) > 0
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for p, h := range s.held {
+		switch id, granted := s.grant.partitions[p]; {
+		case granted && id == h.topicID, !s.grant.incremental:
+		case h.stage == starting:
+			unstarted = append(unstarted, p)
+		case !busy:
+			drain, s.held[p] = append(drain, p), holding{h.topicID, draining}
+		}
+	}
+	slices.SortFunc(drain, record.Partition.Compare)
+	return drain, unstarted
+}
+
+// keep tells the worker of each partition that is to start or to be drained. One that
+// is taken away at once still gets an attempt at its start position.
+func (s *session) keep(starter *starter) {
+	var backoff cluster.Backoff
+	for told := s.first.Generation; ; {
+		var retry <-chan time.Time
+		if len(s.at(starting)) > 0 {
+			retry = time.After(backoff.Next())
+		} else {
+			backoff = cluster.Backoff{}
+		}
+		select {
+		case <-s.regranted:
+		case <-retry:
+		case <-s.live.Done():
+			return
+		}
+		var change source.Change
+		change.Starts, _ = starter.attempt()
+		drain, unstarted := s.ungranted()
+		if len(unstarted) > 0 {
+			starter.forget(unstarted)
+			s.Release(unstarted)
+		}
+		g, _ := s.standing()
+		if change.Generation, change.Revoked = g.generation, drain; g.generation != told || len(change.Starts)+len(drain) > 0 {
+			select {
+			case s.changes <- change:
+			case <-s.live.Done():
+			}
+			told = g.generation
+		}
+		s.m.setUnstarted(starter.faults)
+	}
+}

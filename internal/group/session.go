@@ -1,0 +1,212 @@
+package group
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/fetch"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// topicPeriod is how often a member looks for new topics and partitions.
+const topicPeriod = 2 * time.Second
+
+var errClosed = errors.New("the session is closed")
+
+// A session implements source.Session.
+//
+// Under the incremental protocols a broker takes a member's commit for a partition
+// that it has lost, and says late that it has. So the fence is our own: a partition is
+// committed only while it is held, it is claimed before the group until it is released,
+// and the session ends here before it can end at the coordinator.
+type session struct {
+	m        *Member
+	memberID string
+	first    source.Change
+	changes  chan source.Change
+	fetcher  *fetch.Fetcher
+
+	live    context.Context // ends, with the cause, when the session is lost or closed
+	lose    context.CancelCauseFunc
+	revoked context.Context
+	revoke  context.CancelCauseFunc
+	running sync.WaitGroup
+
+	regranted chan struct{} // wakes keep
+	unclaimed chan struct{} // wakes the protocol: the coordinator should hear from us
+	expiry    *time.Timer
+
+	mu      sync.Mutex
+	grant   grant
+	regrant chan struct{} // closed when grant is replaced
+	rounds  int           // odd while a cooperative member is rejoining
+	held    map[record.Partition]holding
+	expires time.Time
+}
+
+// A grant is what the coordinator last said.
+type grant struct {
+	generation  int32 // or member epoch
+	incremental bool  // partitions come and go within the session
+	// partitions has the id of each one's topic, if the protocol gives it.
+	partitions map[record.Partition]record.TopicID
+	counts     map[string]int32 // of the topics' partitions, as far as they were shared out; nil if the broker watches them
+	foreign    bool             // an eager leader gave no notes
+}
+
+// begin settles the start positions of a first grant, and starts to fetch. protocol
+// keeps the membership until the session ends.
+func (m *Member) begin(ctx context.Context, first grant, layout cluster.Layout, expires time.Time, protocol func(*session)) (*session, error) {
+	s := &session{
+		m: m, memberID: m.id, changes: make(chan source.Change), held: map[record.Partition]holding{},
+		regranted: make(chan struct{}, 1), unclaimed: make(chan struct{}, 1), regrant: make(chan struct{}), expires: expires,
+	}
+	s.live, s.lose = context.WithCancelCause(context.Background())
+	s.revoked, s.revoke = context.WithCancelCause(context.Background())
+	s.expiry = time.AfterFunc(time.Until(expires), s.expire)
+	s.take(first)
+	s.fetcher = fetch.Start(s.live, m.cfg.Fetch, m.client, m.fetches, m.log)
+	m.setFetcher(s.fetcher)
+	s.running.Go(func() { protocol(s) })
+	s.running.Go(s.watchTopics)
+	if err := s.start(ctx, layout); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *session) First() source.Change           { return s.first }
+func (s *session) Changes() <-chan source.Change  { return s.changes }
+func (s *session) Blocks() <-chan *record.Block   { return s.fetcher.Blocks() }
+func (s *session) Revoked() <-chan struct{}       { return s.revoked.Done() }
+func (s *session) Demand(demands []source.Demand) { s.fetcher.Demand(demands) }
+
+// Lost also looks at the clock: a process that was frozen can run before its timers do.
+func (s *session) Lost() <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Until(s.expires) <= 0 {
+		s.expire()
+	}
+	return s.live.Done()
+}
+
+func (s *session) expire() {
+	s.lose(errors.New("no heartbeat was answered within the SessionTimeout"))
+}
+
+func (s *session) extend(until time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.expires = until
+	s.expiry.Reset(time.Until(until))
+}
+
+func (s *session) Close() {
+	s.lose(errClosed)
+	s.running.Wait()
+	s.expiry.Stop()
+	s.fetcher.Wait()
+	s.m.ended()
+	if s.m.nudge = 0; !errors.Is(context.Cause(s.revoked), kafka.RebalanceInProgress) {
+		s.m.nudge = s.grant.generation
+	}
+	if cause := context.Cause(s.live); !errors.Is(cause, errClosed) {
+		s.m.log.Warn("lost membership of the group; uncommitted messages will be delivered again", "generation", s.grant.generation, "error", cause)
+	}
+}
+
+// standing returns the grant, and the count of rounds.
+func (s *session) standing() (grant, int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.grant, s.rounds
+}
+
+// react applies what an answer of the coordinator says about the membership. It
+// reports whether the request only crossed a change of generation, of which it was
+// sent in round.
+func (s *session) react(err error, round int) (crossed bool) {
+	g, now := s.standing()
+	outdated := errors.Is(err, kafka.RebalanceInProgress) || errors.Is(err, kafka.IllegalGeneration)
+	switch {
+	case outdated && (now != round || round%2 == 1):
+		return true
+	case errors.Is(err, kafka.RebalanceInProgress) && !g.incremental:
+		s.revoke(err)
+	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch):
+		signal(s.unclaimed)
+		return true
+	case outdated, errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID), errors.Is(err, errFencedEpoch):
+		s.lose(err)
+	}
+	return false
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// heartbeat goes on through a rebalance, so that the member can drain. The session's
+// term is counted from when the last answered heartbeat was sent, so it ends here no
+// later than at the broker. A rebalance that goes on without the member ends it too.
+func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{}, beat func(generation int32) error) {
+	var backoff cluster.Backoff
+	interval = min(interval, time.Second, term/6)
+	for pause, stable := interval, time.Now(); ; {
+		select {
+		case <-time.After(pause):
+		case <-early:
+		case <-s.live.Done():
+			return
+		}
+		sent := time.Now()
+		g, round := s.standing()
+		err := beat(g.generation)
+		switch crossed := s.react(err, round); {
+		case err == nil:
+			stable = sent
+			s.extend(sent.Add(term))
+		case errors.Is(err, kafka.RebalanceInProgress):
+			s.extend(sent.Add(min(term, s.m.cfg.RebalanceTimeout-sent.Sub(stable))))
+		case !crossed && s.live.Err() == nil:
+			s.m.log.Retrying("heartbeat failed", err)
+			s.m.observe(&s.m.status.Heartbeat, sent, err)
+			pause = min(interval, backoff.Next())
+			continue
+		}
+		s.m.observe(&s.m.status.Heartbeat, sent, nil)
+		pause, backoff = interval, cluster.Backoff{}
+	}
+}
+
+// watchTopics starts a rebalance when a topic's partitions are no longer the
+// ones that were shared out.
+func (s *session) watchTopics() {
+	for cluster.Sleep(s.live, topicPeriod) {
+		layout, _ := s.m.lookAtTopics(s.live, topicPeriod/2) // the heartbeat reports a cluster that is out of reach
+		g, round := s.standing()
+		for name, topic := range layout {
+			count := int32(len(topic.Leaders))
+			if g.counts == nil || round%2 == 1 || s.revoked.Err() != nil || count == g.counts[name] || topic.Err != nil && !topic.Missing() {
+				continue
+			}
+			s.m.log.Info("a topic's partitions have changed; rebalancing", "topic", name, "partitions", count)
+			if g.incremental {
+				signal(s.unclaimed)
+			} else {
+				s.revoke(nil)
+			}
+		}
+	}
+}
