@@ -2,8 +2,10 @@ LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 5m
 SCHEDULES ?= 10000
 KAFKA ?= 4.4.0
+# The slow tests that choose their protocol themselves, or do not depend on it.
+OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastRelease|UncleanElection|Decoding|OutageOfTheSink
 
-.PHONY: test test-kafka lint controls soak fuzz chaos bench
+.PHONY: test test-kafka test-protocols lint controls soak fuzz chaos bench
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
 test:
@@ -14,6 +16,13 @@ test:
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
 test-kafka:
 	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/install ./examples/... ./kqotel
+
+test-protocols:
+	for protocol in cooperative server-side; do \
+		export KQBATCH_REBALANCE=$$protocol; \
+		go test -race -count=1 ./test && \
+		go run ./test/cmd/withkafka go test -count=1 ./test -skip '$(OWN_PROTOCOL)' || exit; \
+	done
 
 lint:
 	go vet work

@@ -72,8 +72,9 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	}
 	membership := group.Config{
 		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished,
-		// Time to hear of the rebalance, drain, commit and rejoin; or to wait out a dead member.
-		RebalanceTimeout: max(cfg.DrainTimeout, cfg.SessionTimeout) + 2*requestTimeout + 2*time.Second,
+		// Time to hear of the rebalance, drain, commit and rejoin. It also bounds how long a
+		// member may work unheard, so it is never far below the session.
+		RebalanceTimeout: max(cfg.DrainTimeout+2*requestTimeout+2*time.Second, cfg.SessionTimeout-cfg.SessionTimeout/20),
 		Fetch: fetch.Config{
 			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch, MinShare: 1 << 20,
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),

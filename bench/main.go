@@ -27,6 +27,7 @@ var (
 	rowsArg = flag.String("rows", "", "run only the rows whose name matches this regular expression")
 	whoArg  = flag.String("contenders", "", "run only the contenders whose name matches this regular expression")
 	chart   = flag.String("chart", "", "draw the scale rows into this PNG or SVG file")
+	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
 
@@ -95,6 +96,9 @@ func run(ctx context.Context) error {
 		return err
 	}
 	defer stop()
+	if *deploys {
+		return runDeploys(ctx, os.Stdout, brokers)
+	}
 	for _, r := range rows {
 		if err := r.Data.fill(ctx, brokers); err != nil {
 			return err

@@ -33,7 +33,7 @@ func run(ctx context.Context, brokers, topic, group, url string) error {
 		return errBadURL
 	}
 	cfg := kqbatch.Config{
-		Topic: topic, Group: group, Offset: "first", OrderedCommit: true,
+		Topic: topic, Group: group, Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative,
 		Workers: 1, Processors: 8, ChunkSize: 500, ChunkBytes: 4 << 20,
 		MaxRetry: kqbatch.RetryForever, ProcessTimeout: 15 * time.Second,
 	}

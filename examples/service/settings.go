@@ -32,7 +32,7 @@ func settingsFromEnv() (settings, error) {
 		kafka: kqbatch.KafkaConfig{Brokers: []string{cmp.Or(env("KAFKA_BROKERS"), "localhost:9092")}},
 		consumer: kqbatch.Config{
 			Topics: strings.Split(env("KAFKA_TOPICS"), ","), Group: env("KAFKA_GROUP"), InstanceID: env("KAFKA_INSTANCE_ID"),
-			Offset: "first", OrderedCommit: true, MaxRetry: kqbatch.RetryForever,
+			Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative, MaxRetry: kqbatch.RetryForever,
 			ProcessTimeout: 15 * time.Second,
 			DrainTimeout:   25 * time.Second, // leaves 5 s of a 30 s grace period
 		},

@@ -40,11 +40,13 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout, unpinne
 		m.nudge = g.generation
 		return nil, kafka.RebalanceInProgress
 	}
-	return m.begin(ctx, g, layout, time.Now().Add(m.cfg.SessionTimeout), func(s *session) {
+	// A round also drops a member that has not joined it in time.
+	term := min(m.cfg.SessionTimeout, m.cfg.RebalanceTimeout-maxInterval)
+	return m.begin(ctx, g, layout, time.Now().Add(term), func(s *session) {
 		if g.incremental {
 			s.running.Go(s.cooperate)
 		}
-		s.heartbeat(m.cfg.SessionTimeout, time.Second, nil, func(generation int32) error {
+		s.heartbeat(term, maxInterval, nil, func(generation int32) error {
 			request := &kmsg.HeartbeatRequest{Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance()}
 			_, err := ask(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
 			return err

@@ -14,8 +14,11 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// topicPeriod is how often a member looks for new topics and partitions.
-const topicPeriod = 2 * time.Second
+const (
+	// topicPeriod is how often a member looks for new topics and partitions.
+	topicPeriod = 2 * time.Second
+	maxInterval = time.Second // between heartbeats
+)
 
 var errClosed = errors.New("the session is closed")
 
@@ -159,11 +162,11 @@ func signal(c chan<- struct{}) {
 
 // heartbeat goes on through a rebalance, so that the member can drain. The session's
 // term is counted from when the last answered heartbeat was sent, so it ends here no
-// later than at the broker. A rebalance that goes on without the member ends it too.
+// later than at the broker.
 func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{}, beat func(generation int32) error) {
 	var backoff cluster.Backoff
-	interval = min(interval, time.Second, term/6)
-	for pause, stable := interval, time.Now(); ; {
+	interval = min(interval, maxInterval, term/6)
+	for pause := interval; ; {
 		select {
 		case <-time.After(pause):
 		case <-early:
@@ -174,11 +177,8 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 		g, round := s.standing()
 		err := beat(g.generation)
 		switch crossed := s.react(err, round); {
-		case err == nil:
-			stable = sent
+		case err == nil, errors.Is(err, kafka.RebalanceInProgress):
 			s.extend(sent.Add(term))
-		case errors.Is(err, kafka.RebalanceInProgress):
-			s.extend(sent.Add(min(term, s.m.cfg.RebalanceTimeout-sent.Sub(stable))))
 		case !crossed && s.live.Err() == nil:
 			s.m.log.Retrying("heartbeat failed", err)
 			s.m.observe(&s.m.status.Heartbeat, sent, err)

@@ -33,7 +33,7 @@ var controls = map[string]struct {
 		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
 	"no holds, in the core": {check.NoLoss, coreModel,
 		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
-	"a late lease commits": {check.NoRegression, coreModel,
+	"a late lease commits": {check.NoLoss, coreModel,
 		"internal/core/ledger.go", "func(l *lease) bool { return l.ended }", "func(l *lease) bool { return false }"},
 	"nothing is set aside": {check.Isolation, simulation,
 		"internal/core/ledger.go", "if b.ticket == nil {\n\t\treturn", "if b.ticket == nil || b.state != over && !b.leaving() {\n\t\treturn"},
