@@ -133,6 +133,7 @@ func (w *world) allow(user string, acl *kadm.ACLBuilder) {
 
 func TestTLSWithSCRAMAndADeniedTopic(t *testing.T) {
 	w, cfg, user := secureWorld(t)
+	w.classic() // KIP-848 refuses the whole member
 	cfg.SASL = scramLogin(t, user, rig.Password)
 	w.allow(user, kadm.NewACLs().Groups(w.cfg.Group))
 	m, got := w.untapped(cfg)

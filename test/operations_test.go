@@ -29,6 +29,7 @@ func (w *world) unhealthy(m *member, cause string) (err error) {
 
 func TestAHungBatchShowsEverywhereAndClears(t *testing.T) {
 	w := newWorld(t, 1)
+	w.classic() // whose first generation is 1
 	w.cfg.StallTimeout, w.cfg.CommitWindow = time.Second, 4
 	w.produce(0, 100)
 	f, release := holding(20)
@@ -117,6 +118,7 @@ func TestLagStaysTrueWhileTheBufferIsFull(t *testing.T) {
 
 func TestHooksSeeEachEventAndTheirPanicsHarmNothing(t *testing.T) {
 	w := newWorld(t, 1)
+	w.classic() // whose first generation is 1
 	w.cfg.MaxRetry, w.cfg.Name = 1, "billing"
 	w.produce(0, 10)
 	var (

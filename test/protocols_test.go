@@ -306,3 +306,20 @@ func TestTakingOverAReadersGroupUnderLastReadsNothingOld(t *testing.T) {
 	w.caughtUp()
 	assert.Zero(t, old.Load())
 }
+
+func TestAStaticMemberThatDiesInADrainLeavesNoPartitionWithoutAnOwner(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.Rebalance, w.cfg.InstanceID, w.cfg.SessionTimeout = kqbatch.Cooperative, "a", 5*time.Minute
+	w.produce(0, 10)
+	w.produce(1, 10)
+	hold, _ := holding(0)
+	a := w.start(hold)
+	w.until("both run", func() bool { return a.Stats().Workers[0].Running == 2 })
+	w.cfg.InstanceID = "b"
+	w.start(succeed)
+	w.logged("draining partitions that move")
+	a.crash()
+	w.cfg.InstanceID = "a"
+	w.start(succeed)
+	w.caughtUp()
+}

@@ -118,7 +118,11 @@ func (l *loop) change(c source.Change) event {
 		return nil
 	}
 	l.log.Info("draining partitions that move", "generation", c.Generation, "partitions", len(c.Revoked))
-	return func(now time.Time) { l.core.Revoke(now, c.Revoked) }
+	return func(now time.Time) {
+		if !closed(l.src.Lost()) {
+			l.core.Revoke(now, c.Revoked)
+		}
+	}
 }
 
 // release gives up partitions while the session goes on.

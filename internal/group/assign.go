@@ -74,14 +74,15 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 		return nil, err
 	}
 	slices.Sort(noted)
-	notes, _, err := m.survey(ctx, slices.Compact(noted), layout)
+	notes, err := m.survey(ctx, slices.Compact(noted), layout)
 	if err != nil {
 		return nil, err
 	}
 	shares := map[string][]record.Partition{}
 	for _, a := range assignments {
 		if !holding { // or a cooperative member is still at work, and starts another round once it has drained
-			shares[a.MemberID], _, _ = decodeAssignment(a.MemberAssignment)
+			share, _ := decodeAssignment(a.MemberAssignment)
+			shares[a.MemberID] = share.partitions
 		}
 	}
 	assignments, m.plan = nil, map[string][]record.Partition{}
@@ -89,7 +90,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 		s, theirs := subscriptions[member.MemberID], maps.Clone(notes)
 		maps.DeleteFunc(theirs, func(topic string, _ note) bool { return !s.ours || !slices.Contains(s.topics, topic) })
 		m.plan[sortKey(member)] = shares[member.MemberID]
-		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: encodeAssignment(shares[member.MemberID], theirs)})
+		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: assignment{shares[member.MemberID], theirs, holding}.encode()})
 	}
 	return assignments, nil
 }

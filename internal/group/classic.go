@@ -27,16 +27,16 @@ const (
 	staticVersion = 5
 )
 
-var errTurnedEager = errors.New("an eager member has joined a group that another client leads, so the partitions already have other owners")
+var errTurnedEager = errors.New("an eager member has joined a group that another client or an earlier release leads, so the partitions already have other owners")
 
-// joinClassic begins a session. With unpinned, some partition has no commit.
-func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout, unpinned bool) (*session, error) {
+// joinClassic begins a session.
+func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*session, error) {
 	restarted := m.cfg.InstanceID != "" && m.id == ""
 	g, err := m.round(ctx, layout, nil, func(int32) {})
 	if err != nil {
 		return nil, err
 	}
-	if m.cfg.InstanceID != "" && (m.outdated(g) || restarted && g.incremental && unpinned) {
+	if m.cfg.InstanceID != "" && (m.outdated(g) || restarted && (g.incremental || len(g.partitions) == 0) && !m.allAssigned(ctx, layout)) {
 		m.nudge = g.generation
 		return nil, kafka.RebalanceInProgress
 	}
@@ -59,6 +59,30 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout, unpinne
 func (m *Member) outdated(g grant) bool {
 	return !slices.Equal(slices.Sorted(maps.Keys(g.counts)), m.cfg.Topics) ||
 		slices.ContainsFunc(slices.Collect(maps.Keys(g.partitions)), func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
+}
+
+// allAssigned reports whether each partition of the member's topics is known to have
+// an owner. A static member's predecessor may have ended in a drain, and then nobody
+// starts the round that would give its partitions to another.
+func (m *Member) allAssigned(ctx context.Context, layout cluster.Layout) bool {
+	request := &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}
+	response, err := ask(ctx, m, m.commits, cluster.Call{Request: request}, func(*kmsg.DescribeGroupsResponse) int16 { return 0 })
+	if err != nil || len(response.Groups) == 0 {
+		return false
+	}
+	unassigned := 0
+	for _, name := range m.cfg.Topics {
+		unassigned += len(layout[name].Leaders)
+	}
+	for _, member := range response.Groups[0].Members {
+		a, _ := decodeAssignment(member.MemberAssignment)
+		for _, p := range a.partitions {
+			if slices.Contains(m.cfg.Topics, p.Topic) {
+				unassigned--
+			}
+		}
+	}
+	return unassigned <= 0
 }
 
 // cooperate takes part in each round, with the partitions that the member still holds.
@@ -89,10 +113,9 @@ func (s *session) cooperate() {
 			m.attempted(s.live, err)
 			cluster.Sleep(s.live, backoff.Next())
 			signal(s.unclaimed)
-		case g.foreign:
+		case !g.incremental && !g.withheld:
 			s.lose(errTurnedEager)
 		case !g.incremental: // our leader has given out nothing, so that we can drain
-			g.partitions = nil
 			s.take(g)
 			s.revoke(nil)
 			return
@@ -130,13 +153,14 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 	if err != nil {
 		return grant{}, err
 	}
-	partitions, notes, err := decodeAssignment(synced.MemberAssignment)
+	a, err := decodeAssignment(synced.MemberAssignment)
 	if err != nil {
 		return grant{}, err
 	}
+	partitions, notes := a.partitions, a.notes
 	g := grant{
 		generation: m.generation, incremental: text(response.Protocol) == cooperative.ProtocolName(),
-		partitions: map[record.Partition]record.TopicID{}, counts: map[string]int32{},
+		partitions: map[record.Partition]record.TopicID{}, counts: map[string]int32{}, withheld: a.withheld,
 	}
 	m.history.learn(notes)
 	g.foreign, m.previous = !g.incremental && notes == nil, partitions

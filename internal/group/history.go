@@ -80,8 +80,8 @@ func (h *History) learn(notes map[string]note) {
 	}
 }
 
-// survey judges topics by the group's commits, and reports whether some partition has none.
-func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Layout) (notes map[string]note, unpinned bool, err error) {
+// survey judges topics by the group's commits.
+func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Layout) (notes map[string]note, err error) {
 	var partitions []record.Partition
 	for _, name := range topics {
 		for id := range layout[name].Leaders {
@@ -90,7 +90,7 @@ func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Lay
 	}
 	committed, unknown, err := m.fetchOffsets(ctx, partitions)
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	begun := map[string]bool{}
 	for _, p := range partitions {
@@ -106,7 +106,7 @@ func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Lay
 		}
 		notes[name] = note{partitions: count, firstNew: m.history.firstNew(name, false)}
 	}
-	return notes, len(committed) < len(partitions), nil
+	return notes, nil
 }
 
 func (h *History) sending(positions []source.Position) {

@@ -17,6 +17,12 @@ type holding struct {
 	stage   stage
 }
 
+// covers reports whether h is a claim on the topic with this id. Under KIP-848 the
+// partition of a topic that is created again is another, and may be another member's.
+func (h holding) covers(id record.TopicID) bool {
+	return h.topicID == id || h.topicID == record.TopicID{}
+}
+
 type stage int
 
 const (

@@ -152,9 +152,8 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 
 func (m *Member) join(ctx context.Context) (*session, error) {
 	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
-	unpinned := false
 	if err == nil && m.cfg.Protocol != Eager {
-		_, unpinned, err = m.survey(ctx, m.cfg.Topics, layout)
+		_, err = m.survey(ctx, m.cfg.Topics, layout)
 	}
 	switch {
 	case err != nil:
@@ -162,7 +161,7 @@ func (m *Member) join(ctx context.Context) (*session, error) {
 	case m.cfg.Protocol == ServerSide:
 		return m.joinServerSide(ctx, layout)
 	}
-	return m.joinClassic(ctx, layout, unpinned)
+	return m.joinClassic(ctx, layout)
 }
 
 // attempted records the result of an attempt to join, and names the setting behind a refusal.

@@ -99,11 +99,12 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 	)
 	for _, pos := range positions {
 		id := pos.Partition
-		if _, ok := held[id]; !ok {
+		h, ok := held[id]
+		if !ok {
 			continue
 		}
 		// A broker that takes commits by name would give it to the new log.
-		if topic := layout[id.Topic]; topic.Missing() || topic.Replaces(pos.TopicID) {
+		if topic := layout[id.Topic]; topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
 			codes[id] = int16(kafka.UnknownTopicID)
 			continue
 		}

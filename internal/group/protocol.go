@@ -42,7 +42,7 @@ func asVersion0(data []byte) []byte { return append([]byte{0, 0}, data[min(2, le
 
 func (s subscription) encode() []byte {
 	user := kbin.AppendInt32(kbin.AppendBool(kbin.AppendInt32([]byte(userDataTag), s.nudge), s.holding), s.generation)
-	return (&kmsg.ConsumerMemberMetadata{Topics: s.topics, UserData: append(user, encodeAssignment(s.previous, nil)...)}).AppendTo(nil)
+	return (&kmsg.ConsumerMemberMetadata{Topics: s.topics, UserData: append(user, assignment{partitions: s.previous}.encode()...)}).AppendTo(nil)
 }
 
 func decodeSubscription(data []byte) (s subscription, err error) {
@@ -52,54 +52,64 @@ func decodeSubscription(data []byte) (s subscription, err error) {
 	if s.topics, s.ours = meta.Topics, ours; ours {
 		r := kbin.Reader{Src: user} // which gives zeros past the end
 		s.nudge, s.holding, s.generation = r.Int32(), r.Bool(), r.Int32()
-		s.previous, _, _ = decodeAssignment(r.Src)
+		previous, _ := decodeAssignment(r.Src)
+		s.previous = previous.partitions
 	}
 	return s, err
 }
 
-// encodeAssignment takes partitions in order.
-func encodeAssignment(partitions []record.Partition, notes map[string]note) []byte {
-	a := kmsg.ConsumerMemberAssignment{UserData: []byte{}}
-	for _, p := range partitions {
-		if n := len(a.Topics); n == 0 || a.Topics[n-1].Topic != p.Topic {
-			a.Topics = append(a.Topics, kmsg.ConsumerMemberAssignmentTopic{Topic: p.Topic})
-		}
-		t := &a.Topics[len(a.Topics)-1]
-		t.Partitions = append(t.Partitions, p.ID)
-	}
-	if len(notes) > 0 {
-		a.UserData = kbin.AppendArrayLen([]byte(userDataTag), len(notes))
-	}
-	for topic, n := range notes {
-		a.UserData = kbin.AppendInt32(kbin.AppendInt32(kbin.AppendString(a.UserData, topic), n.partitions), n.firstNew)
-	}
-	return a.AppendTo(nil)
+// An assignment's user data is the tag and the notes, and then one byte if it is withheld.
+type assignment struct {
+	partitions []record.Partition // in order
+	notes      map[string]note    // nil if another client led the group
+	withheld   bool               // nobody has been given anything
 }
 
-// decodeAssignment returns no notes if another client led the group.
-func decodeAssignment(data []byte) (partitions []record.Partition, notes map[string]note, err error) {
-	if len(data) == 0 {
-		return nil, nil, nil
+func (a assignment) encode() []byte {
+	out := kmsg.ConsumerMemberAssignment{UserData: []byte{}}
+	for _, p := range a.partitions {
+		if n := len(out.Topics); n == 0 || out.Topics[n-1].Topic != p.Topic {
+			out.Topics = append(out.Topics, kmsg.ConsumerMemberAssignmentTopic{Topic: p.Topic})
+		}
+		t := &out.Topics[len(out.Topics)-1]
+		t.Partitions = append(t.Partitions, p.ID)
 	}
-	var a kmsg.ConsumerMemberAssignment
-	err = a.ReadFrom(asVersion0(data))
-	for _, t := range a.Topics {
-		for _, id := range t.Partitions {
-			partitions = append(partitions, record.Partition{Topic: t.Topic, ID: id})
+	if len(a.notes) > 0 {
+		out.UserData = kbin.AppendArrayLen([]byte(userDataTag), len(a.notes))
+		for topic, n := range a.notes {
+			out.UserData = kbin.AppendInt32(kbin.AppendInt32(kbin.AppendString(out.UserData, topic), n.partitions), n.firstNew)
+		}
+		if a.withheld {
+			out.UserData = append(out.UserData, 1)
 		}
 	}
-	if user, ours := bytes.CutPrefix(a.UserData, []byte(userDataTag)); ours {
+	return out.AppendTo(nil)
+}
+
+func decodeAssignment(data []byte) (a assignment, err error) {
+	if len(data) == 0 {
+		return a, nil
+	}
+	var in kmsg.ConsumerMemberAssignment
+	err = in.ReadFrom(asVersion0(data))
+	for _, t := range in.Topics {
+		for _, id := range t.Partitions {
+			a.partitions = append(a.partitions, record.Partition{Topic: t.Topic, ID: id})
+		}
+	}
+	if user, ours := bytes.CutPrefix(in.UserData, []byte(userDataTag)); ours {
 		r := kbin.Reader{Src: user}
-		notes = map[string]note{}
+		a.notes = map[string]note{}
 		for n := r.ArrayLen(); n > 0; n-- {
 			topic := r.String()
-			notes[topic] = note{partitions: r.Int32(), firstNew: r.Int32()}
+			a.notes[topic] = note{partitions: r.Int32(), firstNew: r.Int32()}
 		}
-		err = cmp.Or(err, r.Complete())
+		err, a.withheld = cmp.Or(err, r.Complete()), len(r.Src) > 0
 	}
 	if err != nil {
-		return nil, nil, fmt.Errorf("cannot read the leader's assignment: %w", err)
+		return assignment{}, fmt.Errorf("cannot read the leader's assignment: %w", err)
 	}
-	slices.SortFunc(partitions, record.Partition.Compare)
-	return slices.Compact(partitions), notes, nil
+	slices.SortFunc(a.partitions, record.Partition.Compare)
+	a.partitions = slices.Compact(a.partitions)
+	return a, nil
 }

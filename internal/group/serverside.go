@@ -67,11 +67,22 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 	term = min(cmp.Or(term, defaultBeats*interval), m.cfg.SessionTimeout)
 	return m.begin(ctx, read(ctx, response), layout, sent.Add(term), func(s *session) {
 		s.heartbeat(term, interval, s.unclaimed, func(epoch int32) error {
-			response, err := m.sendBeat(s.live, epoch, s.claims())
-			if err == nil {
-				s.take(read(s.live, response))
+			now, held := time.Now(), s.claims()
+			response, err := m.sendBeat(s.live, epoch, held)
+			if err != nil {
+				return err
 			}
-			return err
+			g := read(s.live, response)
+			for p, h := range held {
+				if g.partitions[p] != h.topicID {
+					g.owedBy = sent.Add(m.cfg.RebalanceTimeout)
+				}
+			}
+			if g.owedBy.IsZero() {
+				sent = now // of the last heartbeat at which nothing was owed
+			}
+			s.take(g)
+			return nil
 		})
 	})
 }

@@ -60,6 +60,8 @@ type grant struct {
 	// partitions has the id of each one's topic, if the protocol gives it.
 	partitions map[record.Partition]record.TopicID
 	counts     map[string]int32 // of the topics' partitions, as far as they were shared out; nil if the broker watches them
+	withheld   bool             // an eager leader waits for the drains of cooperative members
+	owedBy     time.Time        // if set, the broker fences the member then, unless it has released what is not granted
 	foreign    bool             // an eager leader gave no notes
 }
 
@@ -108,6 +110,9 @@ func (s *session) expire() {
 func (s *session) extend(until time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if by := s.grant.owedBy; !by.IsZero() && by.Before(until) {
+		until = by
+	}
 	s.expires = until
 	s.expiry.Reset(time.Until(until))
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/segmentio/kafka-go"
+
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -82,10 +84,11 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		failures = cluster.Failures{}
 		failures.Add(groupErr, unknown...)
 	}
+	held := s.claims()
 	var marked, first, last []record.Partition
 	for _, p := range unknown {
-		if err := s.layout[p.Topic].Err; err != nil { // its id is not known
-			failures[p] = err
+		if topic := s.layout[p.Topic]; topic.Err != nil || !held[p].covers(topic.ID) { // its id is not known, or is not ours
+			failures[p] = cmp.Or[error](topic.Err, kafka.UnknownTopicID)
 			delete(committed, p)
 		}
 		switch pos, ok := committed[p]; {
