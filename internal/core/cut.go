@@ -107,7 +107,7 @@ func (c *Core) remainder(now time.Time, l *lease) reason {
 	switch {
 	case l.leaving, !awaitsRoom && c.due(now, l.lanes.offer.due):
 		return ripe
-	case !awaitsRoom && l.troubled() && len(c.leases) > 1 && 2*l.lanes.offer.Count < c.cfg.ChunkSize: // it cannot be topped up
+	case !awaitsRoom && l.troubled() && len(c.leases) > 1 && 10*l.lanes.offer.Count < 9*c.cfg.ChunkSize: // it cannot be topped up
 	case len(l.inbox) > 0, *c.admittedBeside(l) >= c.cfg.BufferLen, c.memoryTier() >= c.ceiling(l):
 		return squeezed
 	}

@@ -136,6 +136,14 @@ func (h *History) Assigned(consumer string, g Generation, partitions []Partition
 	h.add(func(r *replay) { r.assigned(assignment{consumer, g, partitions}) })
 }
 
+// Revoked records the partitions that an incremental member is to drain. They leave its
+// window when it has, which is some time before the broker hears of that.
+func (h *History) Revoked(g Generation, partitions []Partition) {
+	if len(partitions) > 0 {
+		h.add(func(r *replay) { r.turns[g].leaving = append(r.turns[g].leaving, partitions...) })
+	}
+}
+
 // Released records that an incremental member has stopped claiming partitions.
 func (h *History) Released(g Generation, partitions []Partition) {
 	h.add(func(r *replay) { r.released(g, partitions) })

@@ -34,9 +34,21 @@ type partition struct {
 
 // A turn is the state of one Generation.
 type turn struct {
-	sent  map[Partition]int64 // has every assigned partition
-	begun map[Partition]map[int64]bool
-	open  int // in begun
+	sent    map[Partition]int64 // has every assigned partition
+	begun   map[Partition]map[int64]bool
+	open    int // in begun
+	leaving []Partition
+}
+
+// window counts the begun messages of the partitions that stay.
+func (t *turn) window() int {
+	open := t.open
+	for p, begun := range t.begun {
+		if slices.Contains(t.leaving, p) {
+			open -= len(begun)
+		}
+	}
+	return open
 }
 
 type holding struct {
@@ -175,6 +187,7 @@ func (r *replay) released(g Generation, partitions []Partition) {
 		t.open -= len(t.begun[p])
 		delete(t.begun, p)
 	}
+	t.leaving = slices.DeleteFunc(t.leaving, func(p Partition) bool { return t.begun[p] == nil })
 	if t.open < open {
 		r.Unclean++
 	}
@@ -240,8 +253,8 @@ func (r *replay) began(call *Call) {
 		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && t.begun[ref.Partition] != nil && !t.begun[ref.Partition][ref.Offset] {
 			t.begun[ref.Partition][ref.Offset] = true
 			t.open++
-			if r.WidestWindow = max(r.WidestWindow, t.open); r.rules.Window > 0 && t.open > r.rules.Window {
-				r.violate(Bounds, "with %v a member has begun %d uncommitted messages; the bound is %d", ref, t.open, r.rules.Window)
+			if r.WidestWindow = max(r.WidestWindow, t.window()); r.rules.Window > 0 && t.window() > r.rules.Window {
+				r.violate(Bounds, "with %v a member has begun %d uncommitted messages; the bound is %d", ref, t.window(), r.rules.Window)
 			}
 		}
 		m := r.messages[ref]

@@ -18,7 +18,8 @@ func (t *Tap) generation(member string, id int32) check.Generation {
 	return check.Generation{Member: member, ID: id}
 }
 
-// own records the partitions that are new to a member and, with only, those that it has let go.
+// own records the partitions that are new to a member, and those that it is to let go or,
+// with only, has let go.
 func (t *Tap) own(member string, partitions []check.Partition, only bool) {
 	t.before()
 	t.mu.Lock()
@@ -31,7 +32,9 @@ func (t *Tap) own(member string, partitions []check.Partition, only bool) {
 	if t.owned[member] = slices.Concat(before, added); len(added) > 0 {
 		t.history.Assigned(t.consumer, g, added)
 	}
-	if only && len(dropped) > 0 {
+	if !only {
+		t.history.Revoked(g, dropped)
+	} else if len(dropped) > 0 {
 		t.owned[member] = partitions
 		t.history.Released(g, dropped)
 	}
@@ -65,11 +68,13 @@ func (t *Tap) watchBeat(request *kmsg.ConsumerGroupHeartbeatRequest) func([]byte
 		if assignment == nil {
 			return
 		}
+		var granted []check.Partition
 		for _, topic := range assignment.Topics {
 			for _, name := range t.candidates(topic.TopicID) {
-				t.own(request.MemberID, partitionsOf(name, topic.Partitions), false)
+				granted = append(granted, partitionsOf(name, topic.Partitions)...)
 			}
 		}
+		t.own(request.MemberID, granted, false)
 	}
 }
 
