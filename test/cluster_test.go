@@ -19,17 +19,22 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/check"
 	"github.com/kqbatch/kqbatch/test/rig"
+	"github.com/kqbatch/kqbatch/test/tap"
 )
 
 func TestABrokerThatReturnsOnAnotherPortIsFoundWithoutTheSeed(t *testing.T) {
 	t.Parallel()
 	w := worldOn(t, rig.NewFake(t), 1)
-	m, _ := w.untapped(kqbatch.KafkaConfig{Brokers: w.Addrs[:1]})
+	relay := tap.New("c", &check.History{}, dial)
+	t.Cleanup(relay.Close)
+	m, _ := w.untapped(kqbatch.KafkaConfig{Brokers: w.Addrs[:1], Dial: relay.Dial})
 	m.owns(1)
 	fake := w.Fake
 	require.NoError(t, fake.RemoveNode(0))
 	require.NoError(t, fake.RemoveNode(1))
+	relay.Cut() // kfake goes on serving the connections of a node that it has removed
 	_, _, err := fake.AddNode(1, 0)
 	require.NoError(t, err)
 	require.NoError(t, fake.MoveTopicPartition(w.cfg.Topic, 0, 1))

@@ -52,14 +52,16 @@ func TestAStuckKeyHoldsOnlyItself(t *testing.T) {
 	w := newWorld(t, 1)
 	w.cfg.Ordering, w.cfg.ChunkSize = kqbatch.ByKey, 2
 	w.cfg.MaxRetry = kqbatch.RetryForever
-	w.keyed("--abb-bcbca")
+	w.keyed("--abb-bcbc")
 	var mended atomic.Bool
 	w.start(w.refusing(func(m kafka.Message) error { // its batch-mate is a b
 		return map[bool]error{true: errSink}[string(m.Key) == "a" && !mended.Load()]
 	}))
 	w.settled(9)
+	w.keyed("ab")
+	w.settled(10)
 	w.commitStays(2)
-	assert.Equal(t, 9, w.history.Count(), "all but the key's two messages")
+	assert.Equal(t, 10, w.history.Count(), "all but the key's two messages")
 	mended.Store(true)
 	w.caughtUp()
 }

@@ -307,6 +307,7 @@ func TestTakingOverAReadersGroupUnderLastReadsNothingOld(t *testing.T) {
 	assert.Zero(t, old.Load())
 }
 
+// Only Kafka shows the fault: kfake rebalances for any successor whose subscription differs.
 func TestAStaticMemberThatDiesInADrainLeavesNoPartitionWithoutAnOwner(t *testing.T) {
 	w := newWorld(t, 2)
 	w.cfg.Rebalance, w.cfg.InstanceID, w.cfg.SessionTimeout = kqbatch.Cooperative, "a", 5*time.Minute
