@@ -324,3 +324,32 @@ func TestAStaticMemberThatDiesInADrainLeavesNoPartitionWithoutAnOwner(t *testing
 	w.start(succeed)
 	w.caughtUp()
 }
+
+// The simulation's taps do for kfake what this shows of Kafka.
+func TestACommitThatLandsAfterAHandOverIsRefused(t *testing.T) {
+	rig.NeedReal(t)
+	inProtocols(t, 2, func(_ *testing.T, w *world) {
+		a := w.start(succeed, kqbatch.WithFlushInterval(time.Hour))
+		a.owns(2)
+		var delayed atomic.Bool
+		land := make(chan struct{})
+		a.Inject(func(key kmsg.Key) tap.Fault {
+			if key == kmsg.OffsetCommit && !delayed.Swap(true) {
+				return tap.Fault{Hold: land}
+			}
+			return tap.Fault{}
+		})
+		w.produce(0, 5)
+		w.produce(1, 5)
+		w.until("a commit of both partitions is held", delayed.Load)
+		w.commitReaches(5)
+		b := w.start(succeed)
+		b.owns(1)
+		moved := b.partitions()[0]
+		w.produce(moved, 10)
+		stored := func() bool { return w.Committed(w.cfg.Group, w.cfg.Topic)[int32(moved)] == 15 }
+		w.until("the new owner has committed", stored)
+		close(land)
+		w.holds("its commit stays", time.Second, stored)
+	})
+}

@@ -149,6 +149,7 @@ func (w *world) join(skip bool) *member {
 		tap:  tap.New(name, &w.history, w.network.DialContext),
 		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
 	}
+	m.tap.RefuseLate = true
 	if m.sink.Salt = uint64(len(w.all)); w.Rewritten {
 		m.tap.Cuts = &w.cuts
 	}

@@ -97,3 +97,22 @@ func partitionsOf(topic string, ids []int32) (partitions []check.Partition) {
 	}
 	return partitions
 }
+
+// late reports whether a commit has been kept until its member has let a partition go.
+// Kafka refuses it then; under KIP-848, kfake would not.
+func (t *Tap) late(key kmsg.Key, frame []byte) bool {
+	if key != kmsg.OffsetCommit || !t.RefuseLate || !t.incremental.Load() {
+		return false
+	}
+	request := parse(frame).(*kmsg.OffsetCommitRequest)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, topic := range request.Topics {
+		for _, p := range topic.Partitions {
+			if !slices.Contains(t.owned[request.MemberID], check.Partition{Topic: t.name(topic.Topic, topic.TopicID), ID: p.Partition}) {
+				return true
+			}
+		}
+	}
+	return false
+}

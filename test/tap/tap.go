@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/test/check"
@@ -35,6 +36,8 @@ type Tap struct {
 	Before func()
 	// Cuts, if set, has logs appear truncated.
 	Cuts *Cuts
+	// RefuseLate refuses, as Kafka does, a commit that was delayed past a hand-over.
+	RefuseLate bool
 
 	consumer string
 	history  *check.History
@@ -143,6 +146,9 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 	observe := t.watch(key, frame)
 	if fault.Cut || !t.wait(fault) {
 		return false
+	}
+	if fault.Delay > 0 && t.late(key, frame) {
+		fault.Refuse = kerr.StaleMemberEpoch.Code
 	}
 	var response []byte
 	switch {
