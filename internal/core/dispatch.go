@@ -78,13 +78,17 @@ func (c *Core) mayProbe() bool {
 // mayCall reports whether l is within its share of the processors. Beside rivals
 // it earns more than an equal share only by finishing calls, and leaves each of them
 // one, so that a partition that begins to hang does not take every processor that falls
-// idle for a moment.
+// idle for a moment. A remainder that the others may join takes nothing from them, and
+// needs to earn nothing.
 func (c *Core) mayCall(now time.Time, l *lease) bool {
-	rivals := c.rivals + count(!l.rival)
+	rivals, reach := c.rivals+count(!l.rival), l.reach
+	if c.cfg.Scope == Mixed && !l.troubled() && !l.growing() && !l.lanes.look().Full {
+		reach = c.cfg.Processors
+	}
 	switch {
 	case l.failing:
 		return l.running < max(1, c.cfg.Processors/len(c.leases))
-	case l.running < min(l.reach, c.cfg.Processors-(rivals-1)):
+	case l.running < min(reach, c.cfg.Processors-(rivals-1)):
 		return true
 	case l.running*rivals >= c.cfg.Processors:
 		return false
