@@ -209,6 +209,19 @@ func TestAPartitionThatHangsFromTheStartKeepsOnlyItsShare(t *testing.T) {
 	assert.Len(t, w.steps, 4, "it has no rival")
 }
 
+func TestPartitionsThatShareTheirBatchesNeedNotEarnProcessors(t *testing.T) {
+	w := backlogs(2, func(c *Config) { c.ChunkSize, c.BufferLen, c.Processors, c.FlushInterval = 100, 100, 8, warmUp/10 })
+	for n := range 7 {
+		for i := range 2 {
+			w.tenures[i].log = "abcdefg"[:n+1] // no backlog
+			w.fetch(i, 1)
+			w.advance()
+		}
+		w.pass(warmUp / 10)
+	}
+	assert.Len(t, w.steps, 7)
+}
+
 func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
 	for left, want := range map[time.Duration]int{600 * time.Millisecond: 0, 800 * time.Millisecond: 1} {
 		w := backlogs(1, func(c *Config) { c.Processors = 1 })
