@@ -170,7 +170,8 @@ func TestAnUncleanElectionLosesNothingThatTheNewLeaderHolds(t *testing.T) {
 	write("replicated", 1000)
 	kafka.Kill(1)
 	write("doomed", 1000)
-	w.until("it has read past what the follower has", func() bool { return seen.len() > 1500 })
+	// A member that loses its coordinator too starts again from the commit.
+	w.until("it has committed past what the follower has", func() bool { return w.committed() > 1500 })
 	relay.On(kmsg.Fetch, tap.Fault{Cut: true}) // until the log has regrown past its position
 	kafka.Kill(0)
 	require.NoError(t, kafka.Start(1))
