@@ -260,6 +260,30 @@ func TestAGroupChangesItsProtocolUnderLoad(t *testing.T) {
 	}
 }
 
+// A broker renumbers the generation when the last ServerSide member has left.
+func TestACooperativeMemberKeepsItsWorkWhenItsGenerationIsRenumbered(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Rebalance, w.rules.Graceful = kqbatch.Cooperative, true
+	w.produce(0, 30)
+	hold, release := holding(0)
+	m := w.start(hold)
+	w.settled(20)
+	var refused, rejoined atomic.Bool
+	m.Inject(func(key kmsg.Key) tap.Fault {
+		if key == kmsg.SyncGroup {
+			rejoined.Store(true)
+		}
+		if key != kmsg.Heartbeat || refused.Swap(true) {
+			return tap.Fault{}
+		}
+		return tap.Fault{Answer: func(r kmsg.Response) { r.(*kmsg.HeartbeatResponse).ErrorCode = int16(kafka.IllegalGeneration) }}
+	})
+	w.until("it has rejoined", rejoined.Load)
+	release()
+	w.caughtUp()
+	assert.Zero(t, w.logs.count("lost membership"))
+}
+
 func TestAnEagerMemberWaitsForTheDrainsOfACooperativeGroup(t *testing.T) {
 	w := newWorld(t, 2)
 	w.cfg.Rebalance, w.cfg.BatchBy, w.rules.Graceful = kqbatch.Cooperative, kqbatch.PerPartition, true

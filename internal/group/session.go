@@ -149,7 +149,10 @@ func (s *session) react(err error, round int) (crossed bool) {
 		return true
 	case errors.Is(err, kafka.RebalanceInProgress) && !g.incremental:
 		s.revoke(err)
-	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch):
+	// No round ends without a dynamic member that the group still knows. Its generation has
+	// only been renumbered, as when the broker converts a group back from KIP-848.
+	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch),
+		outdated && g.incremental && s.m.cfg.Protocol == Cooperative && s.m.cfg.InstanceID == "":
 		signal(s.unclaimed)
 		return true
 	case outdated, errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID), errors.Is(err, errFencedEpoch):
