@@ -92,7 +92,8 @@ func TestAStuckPartitionHoldsOnlyItself(t *testing.T) {
 			mend()
 			w.caughtUp()
 			w.logged("a held partition is moving again")
-			assert.Empty(t, m.Stats().Held)
+			// The broker may have stored a commit whose answer is late.
+			w.until("nothing is held", func() bool { return len(m.Stats().Held) == 0 })
 		})
 	}
 }
