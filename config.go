@@ -35,6 +35,9 @@ type Config struct {
 	Workers int
 	// Processors is the number of batches that each worker runs at once. Default 10.
 	Processors int
+	// Adaptive finds the number of calls at once at which the sink is full and not yet
+	// queueing, for the Consumer as a whole. Workers × Processors is then the ceiling.
+	Adaptive bool `json:",omitempty"`
 	// ChunkSize is the most messages in a batch. Default 200.
 	ChunkSize int
 	// ChunkBytes, if set, is the most bytes of keys, values and headers in a

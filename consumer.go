@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
@@ -22,6 +23,7 @@ type Consumer struct {
 	log           *logs.Logger
 
 	client      *cluster.Client
+	gate        *flow.Gate
 	deadLetters *produce.Sender
 	members     []*group.Member
 	workers     []*worker.Worker

@@ -9,6 +9,7 @@ package kqbatch
 
 import (
 	"context"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 
@@ -20,7 +21,7 @@ import (
 // ProcessBatch is called from up to Workers × Processors goroutines at once. A
 // batch is never empty, may mix partitions as Config.BatchBy allows, and has each
 // partition's messages in offset order. Returning nil settles them all; see
-// BatchError and Permanent for the other answers.
+// BatchError, Permanent and Throttled for the other answers.
 //
 // The processor may keep, sort or overwrite the slice: every attempt gets a new
 // one. It may change the bytes of keys, values and headers only in a call that
@@ -110,6 +111,13 @@ type (
 // Permanent marks err as one that a retry cannot mend, for a whole batch or for
 // one message of a BatchError. It returns nil for nil.
 func Permanent(err error) error { return worker.Permanent(err) }
+
+// Throttled marks err as the sink's wish for a pause, such as a 429 with a Retry-After.
+// No call of the Consumer starts for d, or for the usual retry pause if d is not positive,
+// and then the calls come back gradually. The messages run again, at the cost of no
+// attempt. It may be wrapped, or be one message's error in a BatchError, and outweighs
+// Permanent. It is an error even if err is nil, so that a refused batch is never settled.
+func Throttled(err error, d time.Duration) error { return worker.Throttled(err, d) }
 
 // IsPermanent reports whether err is, or wraps, an error from Permanent.
 func IsPermanent(err error) bool { return worker.IsPermanent(err) }

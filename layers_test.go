@@ -22,9 +22,10 @@ func TestLayers(t *testing.T) {
 		"accumulator":     "slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
-		"internal/core":   "errors fmt iter math slices time kafka-go accumulator ordered record resume source spans",
+		"internal/core":   "errors fmt iter math slices time kafka-go accumulator ordered flow record resume source spans",
+		"internal/flow":   "math bits slices sync time",
 		"worker": "cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
-			"kafka-go core logs record resume source",
+			"kafka-go core flow logs record resume source",
 	} {
 		pkg, err := build.ImportDir(dir, 0)
 		require.NoError(t, err)

@@ -11,6 +11,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/fetch"
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
@@ -85,6 +86,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once
 		membership.Fetch.MinShare = 64 << 10
 	}
+	c.gate = flow.New(flow.Config{Ceiling: cfg.Workers * cfg.Processors, Adaptive: cfg.Adaptive})
 	pipeline := worker.Config{
 		Config: core.Config{
 			Eager: cfg.ManualCommit || cfg.OrderedCommit, Clamped: cfg.clamped(), SkipFinished: cfg.SkipFinished, Scope: core.Scope(cfg.BatchBy),
@@ -95,6 +97,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
+		Gate: c.gate, Limiter: o.limiter,
 		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/kqbatch/kqbatch/worker"
 )
@@ -56,6 +57,12 @@ func (c *Consumer) Stats() Stats {
 	for _, w := range c.workers {
 		w.AddStats(&s)
 	}
+	if c.gate != nil {
+		gate := c.gate.State(time.Now())
+		if s.ThrottledSeconds = gate.Held.Seconds(); c.cfg.Adaptive {
+			s.Limit = gate.Limit
+		}
+	}
 	slices.SortFunc(s.Partitions, func(a, b PartitionStats) int {
 		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
 	})
@@ -67,8 +74,8 @@ func (c *Consumer) Stats() Stats {
 
 // Healthy returns nil, or an error that names every cause: a worker has never
 // joined (ErrNotJoined), has had one batch running for StallTimeout
-// (ErrStalled), has a partition with no start position, or has failed to fetch,
-// commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
+// (ErrStalled), has a partition with no start position, gets an error from the
+// limiter, or has failed to fetch, commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
 // so is one with a partition that the sink has held for less than StallTimeout.
 // It does no I/O.
 func (c *Consumer) Healthy() error {

@@ -22,6 +22,7 @@ type options struct {
 	backoff         func(int, error) time.Duration
 	deadLetter      func(context.Context, []Failure) error
 	deadLetterTopic string
+	limiter         func(context.Context, int) error
 	maxBad          int
 	panicAsError    bool
 	hooks           []Hooks
@@ -80,6 +81,17 @@ func ExponentialBackoff(first, limit time.Duration) func(attempt int, err error)
 		}
 		return ceiling - rand.N(ceiling/2)
 	}
+}
+
+// WithLimiter has wait asked before every call of the processor, retries included,
+// with the number of its messages. It fits the WaitN of a rate.Limiter whose burst is
+// ChunkSize or more. Each worker asks for one call at a time.
+//
+// The wait does not count towards ProcessTimeout or StallTimeout, and a drain ends
+// its context within 100 ms. An error is logged, reported by Healthy, and followed by
+// another try after the retry pause: it never gives a message up.
+func WithLimiter(wait func(ctx context.Context, messages int) error) Option {
+	return func(o *options) { o.limiter = wait }
 }
 
 // WithDeadLetter has store called with the messages that are given up on, in

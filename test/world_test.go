@@ -405,6 +405,12 @@ func (g *gauge) add(n int) (most int) {
 	return g.most
 }
 
+func (g *gauge) current() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.now
+}
+
 // A logbook keeps lines of level Info and above.
 type logbook struct{ list[string] }
 

@@ -6,8 +6,8 @@
 // need. A Worker cannot be built from outside this module.
 //
 // Every decision is made in internal/core. This package is its edge: loop.go feeds
-// it and performs its effects, task.go makes one attempt, and giveup.go hands
-// messages to the dead-letter function and the error handler.
+// it and performs its effects, task.go makes one attempt, flow.go waits for the sink's
+// sake, and giveup.go hands messages to the dead-letter function and the error handler.
 package worker
 
 import (
@@ -19,6 +19,7 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/resume"
 )
@@ -52,6 +53,8 @@ type Config struct {
 	Process     func(context.Context, []kafka.Message) error
 	Hooks       []Hooks
 	Log         *logs.Logger
+	Gate        *flow.Gate // the same for every worker of a consumer
+	Limiter     func(ctx context.Context, messages int) error
 
 	ProcessTimeout   time.Duration
 	RetryInterval    time.Duration
@@ -65,7 +68,7 @@ type Config struct {
 func (cfg Config) decisions() core.Config {
 	c, seed := cfg.Config, maphash.MakeSeed()
 	c.Order = map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[cfg.Ordering]
-	c.AwaitEnd = len(cfg.Hooks) > 0
+	c.AwaitEnd, c.Limited = len(cfg.Hooks) > 0, cfg.Limiter != nil
 	c.Hash = func(key []byte) uint64 { return maphash.Bytes(seed, key) }
 	c.TooManyBad = func(err error) error {
 		return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", c.MaxBad, err))

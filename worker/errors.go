@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 )
@@ -46,6 +47,24 @@ func ordinary(err error) error { return &classified{err, false} }
 func IsPermanent(err error) bool {
 	var c *classified
 	return errors.As(err, &c) && c.permanent
+}
+
+// A throttled error asks for a pause of the whole consumer. It outweighs Permanent.
+type throttled struct {
+	error
+	hold time.Duration
+}
+
+func (e *throttled) Unwrap() error { return e.error }
+
+var errThrottled = errors.New("the sink asks for a pause")
+
+// Throttled marks err as the sink's wish for no call during d.
+func Throttled(err error, d time.Duration) error {
+	if err == nil {
+		err = errThrottled
+	}
+	return &throttled{err, d}
 }
 
 // A BatchError names the messages of a batch that failed, and so says that all
@@ -117,6 +136,13 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 			failures = append(failures, f)
 		}
 		return failures, only
+	case *throttled:
+		inner, only := named(err.error, true)
+		for _, f := range inner {
+			f.err = &throttled{f.err, err.hold}
+			failures = append(failures, f)
+		}
+		return failures, only && len(failures) > 0
 	case interface{ Unwrap() error }:
 		return named(err.Unwrap(), true)
 	case interface{ Unwrap() []error }:

@@ -40,7 +40,7 @@ func (w *Worker) Healthy() error {
 		}
 		return fmt.Errorf("worker %d cannot %s: %w", w.id, what, fault.Err)
 	}
-	var stalled, starting, committing error
+	var stalled, limiting, starting, committing error
 	fetching := lasting(s.Topics, "fetch")
 	for _, l := range s.Leases {
 		fetching = cmp.Or(fetching, lasting(s.Partitions[l.Partition].Fetch, "fetch", l.Partition))
@@ -50,9 +50,12 @@ func (w *Worker) Healthy() error {
 		p := slices.MinFunc(slices.Collect(maps.Keys(s.Unstarted)), record.Partition.Compare)
 		starting = fmt.Errorf("worker %d cannot start %s/%d: %w", w.id, p.Topic, p.ID, s.Unstarted[p].Err)
 	}
-	if b := s.Oldest; b != nil && !s.Paused && time.Since(b.Started) >= w.cfg.StallTimeout {
+	if b := s.Stalled; b != nil && !s.Paused {
 		stalled = fmt.Errorf("worker %d %w: the batch of %s has been running for %v (attempts: %d, last error: %s)",
 			w.id, ErrStalled, describe(b.Extents), age(b.Started), b.Attempts, cmp.Or(firstText(b.Err), "none"))
 	}
-	return errors.Join(stalled, starting, fetching, committing, lasting(s.Heartbeat, "reach the coordinator"), lasting(s.Join, "rejoin the group"))
+	if s.limiter.Err != nil {
+		limiting = fmt.Errorf("worker %d gets an error from the limiter: %w", w.id, s.limiter.Err)
+	}
+	return errors.Join(stalled, limiting, starting, fetching, committing, lasting(s.Heartbeat, "reach the coordinator"), lasting(s.Join, "rejoin the group"))
 }

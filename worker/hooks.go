@@ -138,7 +138,7 @@ func (t *task) startHooks(runs []core.Run) {
 
 func (t *task) endHooks(end core.End) {
 	for i, h := range slices.Backward(t.cfg.Hooks) {
-		if h.OnBatchEnd != nil {
+		if h.OnBatchEnd != nil && t.started {
 			t.shield("OnBatchEnd", func() {
 				h.OnBatchEnd(t.hookCtx[i], BatchEnd{
 					Origin: t.origin, Offsets: rangesOf(t.batch.Extents), Messages: t.batch.Size, Failed: end.Failed,

@@ -19,6 +19,10 @@ type Stats struct {
 	Partitions []PartitionStats `json:"partitions"`     // those assigned now, by topic and number
 	Held       []HeldPartition  `json:"held,omitempty"` // in the same order
 	Totals     Totals           `json:"totals"`
+	// Limit is the most calls at once that Adaptive allows now, or 0 without it.
+	Limit int `json:"limit,omitempty"`
+	// ThrottledSeconds is the time for which Throttled has held the calls, since Start.
+	ThrottledSeconds float64 `json:"throttled_seconds,omitempty"`
 }
 
 // WorkerStats describes one group member.
@@ -100,12 +104,13 @@ type snapshot struct {
 	state      string
 	generation int32
 	joins      int64
+	limiter    source.Fault
 }
 
 func (w *Worker) snapshot() snapshot {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return snapshot{w.core.View(time.Now()), w.member.Status(), w.state, w.generation, w.joins}
+	return snapshot{w.core.View(time.Now()), w.member.Status(), w.state, w.generation, w.joins, w.limiter}
 }
 
 // AddStats adds the worker's part to stats.

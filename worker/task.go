@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -17,6 +18,7 @@ type task struct {
 	// and a child that is never cancelled would stay with its parent.
 	ctx     context.Context
 	cancel  context.CancelFunc
+	started bool
 	hookCtx []context.Context // what each of the hooks returned
 }
 
@@ -26,6 +28,10 @@ func (l *loop) startTasks(ready *core.Ready) {
 		if t := l.tasks[b]; t != nil {
 			t.cancel()
 		}
+	}
+	for _, permit := range ready.Permits {
+		t := l.task(permit.Batch)
+		l.spawn(func() event { return t.permit(permit.Messages) })
 	}
 	for _, call := range ready.Calls {
 		t := l.task(call.Batch)
@@ -81,16 +87,20 @@ func (j job) runThen(more <-chan job) {
 // call makes one attempt, and reports it even if the processor ends the goroutine.
 func (t *task) call(call core.Call) {
 	report := func(res core.Result) { t.events <- func(now time.Time) { t.core.Returned(now, t.batch, res) } }
-	if t.hookCtx == nil {
+	if !t.started {
+		t.started = true
 		t.startHooks(call.Runs)
 	}
-	if t.ctx.Err() != nil || call.Fresh && t.paused.Load() { // Pause has returned since the dispatch
+	// Since the dispatch, Pause may have returned, or another call with Throttled.
+	if t.ctx.Err() != nil || call.Attempt == 1 && t.paused.Load() || t.cfg.Gate.Holding(time.Now) {
 		report(core.Result{NotCalled: true})
 		return
 	}
 	var res core.Result
 	protect(func() error {
-		res = t.classify(t.process(call.Runs), call.Runs)
+		if res = t.classify(t.process(call.Runs), call.Runs); res.Err != nil {
+			t.throttle(&res, call.Attempt)
+		}
 		return nil
 	}, func(out outcome) {
 		if out.panicked {
@@ -124,12 +134,11 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 	failures, partial := named(err, false)
 	switch {
 	case !partial:
-		err = wholeBatch(err)
-		return core.Result{Fault: core.Fault{Err: err, Permanent: IsPermanent(err)}}
+		return core.Result{Fault: faultOf(wholeBatch(err))}
 	case len(failures) > 0:
 		each, stranger := attribute(failures, runs)
 		if stranger != nil {
-			return core.Result{Fault: core.Fault{Err: stranger}}
+			return core.Result{Fault: faultOf(stranger)}
 		}
 		return core.Result{Fault: core.Fault{Err: err}, Each: each}
 	}
@@ -137,6 +146,11 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 		t.log.WarnOnce("the processor returned an error that wraps an empty BatchError, which counts as success; if the call failed, return the error without it", "error", err)
 	}
 	return core.Result{}
+}
+
+func faultOf(err error) core.Fault {
+	_, throttled := errors.AsType[*throttled](err)
+	return core.Fault{Err: err, Permanent: !throttled && IsPermanent(err), Throttled: throttled}
 }
 
 // attribute gives each message of runs the first error that names it, or none.
@@ -152,7 +166,7 @@ func attribute(failures []namedError, runs []core.Run) ([]core.Fault, error) {
 			return nil, ordinary(fmt.Errorf("the BatchError names topic %q, partition %d, offset %d, which is not in the batch: %w", f.topic, f.partition, f.offset, f.err))
 		}
 		if each[i].Err == nil {
-			each[i] = core.Fault{Err: f.err, Permanent: IsPermanent(f.err)}
+			each[i] = faultOf(f.err)
 		}
 	}
 	return each, nil
@@ -164,15 +178,20 @@ func (w *Worker) backoff(b core.Backoff) event {
 		what = "cannot store dead letters; the commit waits for them"
 	}
 	w.log.Retrying(what, b.Err, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
-	pause := w.cfg.RetryInterval
-	if w.cfg.Backoff != nil {
-		w.shield("the backoff function", func() { pause = w.cfg.Backoff(b.Attempt, b.Err) })
-	}
+	pause := w.pause(b.Attempt, b.Err)
 	return func(now time.Time) { w.core.Rest(now, b.Batch, pause) }
 }
 
+func (w *Worker) pause(attempt int, err error) time.Duration {
+	pause := w.cfg.RetryInterval
+	if w.cfg.Backoff != nil {
+		w.shield("the backoff function", func() { pause = w.cfg.Backoff(attempt, err) })
+	}
+	return pause
+}
+
 func (t *task) end(end core.End) event {
-	if end.CutShort {
+	if end.CutShort && t.started {
 		t.log.Warn("a batch was cut short and will be delivered again", "offsets", describe(t.batch.Extents))
 	}
 	if len(t.cfg.Hooks) == 0 {

@@ -36,6 +36,7 @@ type Worker struct {
 	state      string
 	generation int32
 	joins      int64
+	limiter    source.Fault
 }
 
 // An event reports to the core. It runs on the loop, under the worker's lock.
@@ -54,10 +55,12 @@ const maxReserve = time.Second
 
 // New returns a worker that has not started.
 func New(id int, cfg Config, member source.Member) *Worker {
-	return &Worker{
-		id: id, cfg: cfg, log: cfg.Log, member: member, core: core.New(cfg.decisions()), tasks: map[*core.Batch]*task{},
+	w := &Worker{
+		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{},
 		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
+	w.core = core.New(cfg.decisions(), cfg.Gate.Seat(w.wake))
+	return w
 }
 
 // Run consumes until stop ends, and then drains. work supplies the values of the
@@ -119,6 +122,10 @@ func (w *Worker) steer(change func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	change()
+	w.wake()
+}
+
+func (w *Worker) wake() {
 	select {
 	case w.changed <- struct{}{}:
 	default:

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kqbatch/kqbatch/accumulator"
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/ordered"
 )
 
@@ -14,6 +15,7 @@ type state int
 const (
 	resting  state = iota // its time, and a processor
 	asking                // the length of its pause
+	limiting              // the limiter
 	calling               // the processor's answer
 	givingUp              // the dead-letter function and the error handler
 	ending                // the hooks
@@ -44,9 +46,12 @@ type Batch struct {
 	state     state
 	since     time.Time // the start of the step that has a processor
 	restUntil time.Time
-	cancelled bool // the result of the step does not count
-	overdue   bool // the step is taking far longer than usual
-	stalled   bool // and has been announced so
+	cancelled bool      // the result of the step does not count
+	overdue   bool      // the step is taking far longer than usual
+	stalled   bool      // and has been announced so
+	pass      flow.Pass // while it is limiting or calling
+	inCall    int       // messages
+	age
 
 	attempts int // calls
 	retry    int // if positive, the attempt that failed: pause before the next call
@@ -74,9 +79,9 @@ type laneID struct {
 
 // A Call is one attempt at messages of a batch.
 type Call struct {
-	Batch *Batch
-	Runs  []Run
-	Fresh bool // no call of the batch has been made
+	Batch   *Batch
+	Runs    []Run
+	Attempt int // of the batch, from 1
 }
 
 // A GiveUp is messages for the dead-letter function and the error handler.
@@ -141,7 +146,7 @@ func (b *Batch) first() (best *lease) {
 
 func (p part) live() bool { return p.left > 0 }
 
-func (b *Batch) hasProcessor() bool { return b.state >= calling && b.state <= ending }
+func (b *Batch) hasProcessor() bool { return b.state >= limiting && b.state <= ending }
 
 func (b *Batch) unsettled(yield func(Run) bool) {
 	for _, r := range b.runs {
@@ -189,36 +194,22 @@ func (c *Core) tally(b *Batch, by int) {
 
 func (c *Core) take(now time.Time, b *Batch, s state) {
 	b.state, b.since, b.cancelled = s, now, false
+	b.excuse(now, s == limiting)
 	c.steps++
 	for _, p := range b.parts {
 		p.lease.served = c.steps
 	}
 }
 
-// begin starts the first call of a new batch.
-func (c *Core) begin(now time.Time, b *Batch) {
-	c.take(now, b, calling)
-	c.tally(b, +1)
-	b.attempts++
-	c.ready.Calls = append(c.ready.Calls, Call{b, b.runs, true})
-}
-
-// resume starts the next step of a resting batch.
-func (c *Core) resume(now time.Time, b *Batch) {
+// giveUp starts to give up on the messages that a resting batch has for that.
+func (c *Core) giveUp(now time.Time, b *Batch) {
 	c.unrest(b)
-	if len(b.giveUp) > 0 {
-		c.change(b, func() { c.take(now, b, givingUp) })
-		failures := make([]Failure, len(b.giveUp))
-		for i, it := range b.giveUp {
-			failures[i] = Failure{it.Run, it.Err, it.attempts}
-		}
-		c.ready.GiveUps = append(c.ready.GiveUps, GiveUp{b, failures})
-		return
+	c.change(b, func() { c.take(now, b, givingUp) })
+	failures := make([]Failure, len(b.giveUp))
+	for i, it := range b.giveUp {
+		failures[i] = Failure{it.Run, it.Err, it.attempts}
 	}
-	c.change(b, func() { c.take(now, b, calling) })
-	c.ready.Calls = append(c.ready.Calls, Call{b, runsOf(b.pieces[0]), b.attempts == 0})
-	c.totals.Retries += int64(count(b.retry > 0))
-	b.attempts, b.retry = b.attempts+1, 0
+	c.ready.GiveUps = append(c.ready.GiveUps, GiveUp{b, failures})
 }
 
 func (c *Core) unrest(b *Batch) {
@@ -227,6 +218,7 @@ func (c *Core) unrest(b *Batch) {
 
 // Returned takes the result of a Call.
 func (c *Core) Returned(now time.Time, b *Batch, res Result) {
+	c.seat.Leave(now, b.pass, b.outcome(now, res))
 	c.change(b, func() {
 		switch {
 		case res.NotCalled || b.cancelled:
@@ -274,7 +266,7 @@ func (c *Core) rest(b *Batch, until time.Time) {
 
 // proceed moves b on from a step that is over. b.runs has what the step settled.
 func (c *Core) proceed(now time.Time, b *Batch) {
-	b.overdue = false
+	b.overdue, b.pass = false, flow.Pass{}
 	if c.prune(b); len(b.pieces)+len(b.giveUp) == 0 {
 		c.conclude(b)
 		return

@@ -6,13 +6,14 @@
 // performs what that returns, and calls it again no later than Deadline.
 //
 // ledger.go has the argument that no commit passes an unsettled message.
-// intake.go shares out memory, dispatch.go calls and the window. batch.go and
-// verdict.go follow a batch until it is settled, and drain.go ends leases.
+// intake.go shares out memory, dispatch.go calls and the window, and pass.go keeps
+// calls to what the sink takes. batch.go and verdict.go follow a batch until it is settled, and drain.go ends leases.
 package core
 
 import (
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -52,6 +53,7 @@ type Config struct {
 	// AwaitEnd keeps a batch's processor, and its last messages unsettled, from
 	// its End until Ended.
 	AwaitEnd bool
+	Limited  bool // each call needs a Permit
 
 	// Hash gives a key its lane. Two keys that collide only wait for each other.
 	Hash func(key []byte) uint64
@@ -73,6 +75,7 @@ type Core struct {
 
 	intake
 	dispatcher
+	passage
 	ledger
 	drain drain
 
@@ -88,9 +91,9 @@ type Core struct {
 type Totals struct{ Messages, Batches, Failed, Retries, Commits int64 }
 
 // New returns a core that has no partition.
-func New(cfg Config) *Core {
+func New(cfg Config, seat *flow.Seat) *Core {
 	c := &Core{cfg: cfg, byID: map[record.Partition]*lease{}, lanes: map[record.Partition]*lanes{}}
-	c.queue = ordered.New[*lease]()
+	c.queue, c.seat = ordered.New[*lease](), seat
 	return c
 }
 
@@ -100,7 +103,8 @@ type Ready struct {
 	Cancels []*Batch // end the context of the call or the giving up that is in progress
 	Demands []source.Demand
 
-	Calls    []Call    // answer each with Returned
+	Permits  []Permit  // answer each with Permitted
+	Calls    []Call    // with Returned
 	GiveUps  []GiveUp  // with GaveUp
 	Backoffs []Backoff // with Rest
 	Ends     []End     // with Ended, if Config.AwaitEnd is set
@@ -118,7 +122,7 @@ func (c *Core) Paused() bool { return c.paused }
 // Advance makes every decision that the state allows. Its result is valid until
 // the next call.
 func (c *Core) Advance(now time.Time) *Ready {
-	c.wake = time.Time{}
+	c.wake, c.gate = time.Time{}, c.seat.State(now)
 	c.steerDrain(now)
 	c.watch(now)
 	c.absorb()
@@ -126,6 +130,7 @@ func (c *Core) Advance(now time.Time) *Ready {
 	c.absorb()
 	c.commit(now)
 	c.finishDrain(now)
+	c.excuse(now)
 	c.shed()
 	c.review()
 	if len(c.batches) > 0 {

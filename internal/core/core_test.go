@@ -16,6 +16,8 @@ import (
 
 const plenty = 1 << 20
 
+var throttling = Result{Fault: Fault{Err: errSink, Throttled: true}, Hold: 700 * time.Millisecond}
+
 func drawPlan(t *rapid.T) plan {
 	one := func(label string, choices ...int) int { return rapid.SampledFrom(choices).Draw(t, label) }
 	mode := one("mode", 0, 0, 1, 2)
@@ -26,7 +28,9 @@ func drawPlan(t *rapid.T) plan {
 		BufferLen: one("buffer", 12, 2, 40), BufferBytes: one("bytes", plenty, plenty, 3000, 100), Window: one("window", 16, 16, 1, 2, 5),
 		MaxRetry: one("retries", -1, 0, 2), MaxBad: one("bisect", 0, 1, 9), PanicAsError: one("panics", 0, 1) == 1,
 		FlushInterval: 500 * time.Millisecond, StallTimeout: time.Minute, DrainTimeout: 3 * time.Second, CommitGrace: time.Second,
+		Limited: one("limiter", 0, 0, 1) == 1,
 	}}
+	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
 	}
@@ -52,13 +56,14 @@ func (w *world) play(choice uint32) {
 			w.fetch(partition, 1+int(bits%9))
 		}
 	case what < 45 && len(w.steps) > 0:
-		results := []Result{{}, {}, {}, {}, {Fault: Fault{Err: errSink}}, {Fault: Fault{errSink, true}}, {Fault: Fault{Err: errSink}, Panicked: true}, {NotCalled: true}}
+		passing, permanent := Fault{Err: errSink}, Fault{Err: errSink, Permanent: true}
+		results := []Result{{}, {}, {}, {}, {Fault: passing}, {Fault: permanent}, {Fault: passing, Panicked: true}, {NotCalled: true}, throttling}
 		i := which % len(w.steps)
-		if res := int(bits % 10); res < len(results) && (w.steps[i].state == calling || res < 5) {
+		if res := int(bits % 11); res < len(results) && (w.steps[i].state == calling || res < 5) {
 			w.answer(i, results[res], nil)
 			break
 		}
-		w.answer(i, Result{}, func(k int, _ message) Fault { return []Fault{{}, {}, {Err: errSink}, {errSink, true}}[bits>>(4+2*k)&3] })
+		w.answer(i, Result{}, func(k int, _ message) Fault { return []Fault{{}, {}, passing, permanent}[bits>>(4+2*k)&3] })
 	case what < 52:
 		w.acknowledge(0)
 	case what < 54:

@@ -114,8 +114,8 @@ func (c *Core) remainder(now time.Time, l *lease) reason {
 	return notYet
 }
 
-// cut makes a batch from seed, and from other leases of its pool, and starts it.
-func (c *Core) cut(now time.Time, seed *lease, why reason) {
+// cut makes a batch from seed, and from other leases of its pool.
+func (c *Core) cut(now time.Time, seed *lease, why reason) *Batch {
 	b := &Batch{Started: now}
 	room := accumulator.Load{Count: c.cfg.ChunkSize, Bytes: math.MaxInt}
 	if c.cfg.ChunkBytes > 0 {
@@ -146,5 +146,6 @@ func (c *Core) cut(now time.Time, seed *lease, why reason) {
 	}
 	c.enter(b)
 	c.batches = append(c.batches, b)
-	c.begin(now, b)
+	c.tally(b, +1)
+	return b
 }

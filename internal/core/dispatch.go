@@ -20,7 +20,7 @@ type dispatcher struct {
 	warmUntil time.Time // until then every lease counts as a rival: its first fetch may be on its way
 
 	// spenders counts the batches that have failed whole, and spent an attempt,
-	// since any call last succeeded. Once there are Processors of them the sink is
+	// since any call last succeeded. Once they are as many as may run, the sink is
 	// taken to be down, and other batches only probe it: singly, at no attempt.
 	spenders  int
 	successes uint64
@@ -32,23 +32,45 @@ type dispatcher struct {
 const warmUp = time.Second
 
 func (c *Core) dispatch(now time.Time) {
-	c.cramped = false
-	for c.admit(now); c.busy < c.cfg.Processors; c.admit(now) {
-		for _, l := range c.stirred {
-			c.countRival(l)
-		}
-		mayProbe := c.mayProbe()
-		again := c.nextResting(now, mayProbe)
-		fresh, why := c.nextFresh(now, mayProbe)
-		switch {
-		case again != nil && (fresh == nil || again.first().running <= fresh.running):
-			c.resume(now, again)
-		case fresh != nil:
-			c.cut(now, fresh, why)
-		default:
-			return
-		}
+	gated := c.gated
+	c.cramped, c.gated = false, false
+	for c.admit(now); c.busy < c.cfg.Processors && c.step(now); {
+		c.admit(now)
 	}
+	if gated && !c.gated {
+		c.seat.Withdraw()
+	}
+}
+
+// step starts the step that has the best claim to a processor, if any may start.
+func (c *Core) step(now time.Time) bool {
+	for _, l := range c.stirred {
+		c.countRival(l)
+	}
+	mayProbe := c.mayProbe()
+	b := c.nextResting(now, mayProbe)
+	if b != nil && len(b.giveUp) > 0 {
+		c.giveUp(now, b)
+		return true
+	}
+	l, why := c.nextFresh(now, mayProbe)
+	if b != nil && (l == nil || b.first().running <= l.running) {
+		l, why = b.first(), notYet
+	}
+	if l == nil {
+		return false
+	}
+	pass, ok := c.askGate(now, l)
+	if !ok {
+		return false
+	}
+	if why == notYet {
+		c.unrest(b)
+	} else {
+		b = c.cut(now, l, why)
+	}
+	c.change(b, func() { c.start(now, b, pass) })
+	return true
 }
 
 func (c *Core) countRival(l *lease) {
@@ -64,14 +86,14 @@ func count(yes bool) int {
 	return 0
 }
 
-func (c *Core) outage() bool { return c.spenders >= c.cfg.Processors }
+func (c *Core) outage() bool { return c.spenders >= c.width() }
 
 func (c *Core) spends(b *Batch) bool { return b.spentAt == c.successes+1 }
 
 // mayProbe reports whether a call may start for a batch that is not a spender.
 func (c *Core) mayProbe() bool {
 	return !c.outage() || !slices.ContainsFunc(c.batches, func(b *Batch) bool {
-		return b.state == calling && !c.spends(b) && !b.overdue && !b.cancelled
+		return (b.state == limiting || b.state == calling) && !c.spends(b) && !b.overdue && !b.cancelled
 	})
 }
 
@@ -81,19 +103,19 @@ func (c *Core) mayProbe() bool {
 // idle for a moment. A remainder that the others may join takes nothing from them, and
 // needs to earn nothing.
 func (c *Core) mayCall(now time.Time, l *lease) bool {
-	rivals, reach := c.rivals+count(!l.rival), l.reach
+	rivals, reach, width := c.rivals+count(!l.rival), l.reach, c.width()
 	if c.cfg.Scope == Mixed && !l.troubled() && !l.growing() && !l.lanes.look().Full {
-		reach = c.cfg.Processors
+		reach = width
 	}
 	switch {
 	case l.failing:
-		return l.running < max(1, c.cfg.Processors/len(c.leases))
-	case l.running < min(reach, c.cfg.Processors-(rivals-1)):
+		return l.running < max(1, width/len(c.leases))
+	case l.running < min(reach, width-(rivals-1)):
 		return true
-	case l.running*rivals >= c.cfg.Processors:
+	case l.running*rivals >= width:
 		return false
 	}
-	return l.running*len(c.leases) < c.cfg.Processors || c.due(now, c.warmUntil)
+	return l.running*len(c.leases) < width || c.due(now, c.warmUntil)
 }
 
 // nextResting returns the batch that should take its next step first, if any.
@@ -123,7 +145,7 @@ func (c *Core) mayBegin(now time.Time, l *lease) bool {
 	if l.failing && c.cfg.Order != resume.ByKey { // there, it may be only some keys that fail
 		most = min(most, max(2, most/len(c.leases)))
 	}
-	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now)) && c.mayCall(now, l)
+	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now) && !c.drain.shut) && c.mayCall(now, l)
 }
 
 // hasSlot reports whether l may take a slot of the window. Beside other leases,

@@ -12,11 +12,23 @@ import (
 // waits for a sink that is down. The leaving leases are released together.
 type drain struct {
 	begun bool
+	since time.Time
 	// The work is cancelled at cutoff, and the last commit is waited for until
 	// deadline. Zero is never.
 	cutoff, deadline time.Time
 	timedOut         bool
 	cancelled        int // batches that were running at the cutoff
+	// shut says that the leaving leases get no more calls, because those would have to wait.
+	shut    bool
+	limited time.Duration // the time that it has given the limiter
+}
+
+// waitsFor returns when the drain began to wait for b's present step.
+func (d *drain) waitsFor(b *Batch) time.Time {
+	if b.since.After(d.since) {
+		return b.since
+	}
+	return d.since
 }
 
 // Released says that a drain, or a loss, has ended leases. No commit follows for them.
@@ -52,6 +64,7 @@ func (c *Core) Revoke(now time.Time, partitions []record.Partition) {
 func (c *Core) leave(now time.Time, leases []*lease, cutoff, deadline time.Time) {
 	d := &c.drain
 	if !d.begun {
+		d.since = now
 		c.reassert(now)
 	}
 	d.begun, d.cutoff, d.deadline = true, earliest(d.cutoff, cutoff), earliest(d.deadline, deadline)
@@ -83,12 +96,18 @@ func (b *Batch) leaving() bool {
 func (c *Core) cancelLeaving() (n int) {
 	for _, b := range c.batches {
 		if b.hasProcessor() && !b.cancelled && b.leaving() {
-			c.setAside(b)
-			c.change(b, func() { b.cancelled = true })
-			c.ready.Cancels, n = append(c.ready.Cancels, b), n+1
+			n += count(b.state != limiting)
+			c.cancel(b)
 		}
 	}
 	return n
+}
+
+func (c *Core) cancel(b *Batch) {
+	c.setAside(b)
+	c.seat.Hang(&b.pass)
+	c.change(b, func() { b.cancelled = true })
+	c.ready.Cancels = append(c.ready.Cancels, b)
 }
 
 // hasTime reports whether a call that starts now is likely to end before the cutoff.
@@ -106,6 +125,11 @@ func (c *Core) steerDrain(now time.Time) {
 		if d.timedOut, d.cancelled = true, d.cancelled+n; n > 0 {
 			c.notify(DrainTimedOut{n})
 		}
+	}
+	b := c.limiting
+	d.shut = d.shut || !c.gate.HoldUntil.IsZero() || b != nil && c.due(now, d.waitsFor(b).Add(limiterPatience-d.limited))
+	if d.shut && b != nil && !b.cancelled && b.leaving() {
+		c.cancel(b)
 	}
 	c.pruneIdle()
 }
@@ -129,7 +153,7 @@ func (c *Core) pruneIdle() {
 // of ended leases, and those of leaving ones if it would have to wait. They stay
 // holds, so no commit passes them.
 func (c *Core) prune(b *Batch) {
-	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || b.attempts == 0 && c.paused
+	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || c.drain.shut && len(b.giveUp) == 0 || b.attempts == 0 && c.paused
 	gone := func(l *lease) bool { return l.ended || l.leaving && waits }
 	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && gone(p.lease) }) || len(b.pieces)+len(b.giveUp) == 0 {
 		return
@@ -160,15 +184,18 @@ func (c *Core) finishDrain(now time.Time) {
 	if !d.begun {
 		return
 	}
+	if b := c.limiting; b != nil && !d.shut {
+		c.wakeAt(d.waitsFor(b).Add(limiterPatience - d.limited))
+	}
 	// A lease that waits for a processor or a slot may get one from a step or a
 	// commit that is under way. Cancelled calls may never give theirs back.
-	underWay := c.busy > c.stale || slices.ContainsFunc(c.leases, func(l *lease) bool { return !l.quiet() && !l.forsaken })
+	underWay := c.busy > c.stale || c.gated || slices.ContainsFunc(c.leases, func(l *lease) bool { return !l.quiet() && !l.forsaken })
 	working, committing := false, false
 	for _, l := range c.leases {
 		if !l.leaving {
 			continue
 		}
-		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || d.timedOut || !c.hasTime(now)) {
+		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || d.timedOut || d.shut || !c.hasTime(now)) {
 			c.dropUndispatched(l)
 		}
 		working, committing = working || l.lanes.Len() > 0, committing || !l.quiet() && !l.forsaken

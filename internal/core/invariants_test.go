@@ -9,8 +9,11 @@ import (
 )
 
 func (w *world) checkCall(call Call, s *step) {
-	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Fresh && w.core.Paused() {
+	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.Paused() && !w.Limited {
 		broken("batches", "a call has %d messages; paused: %v", n, w.core.Paused())
+	}
+	if w.now.Before(w.heldUntil) && !w.Limited { // after a permit, the edge looks again
+		broken("bounds", "a call starts during a hold")
 	}
 	first, calls := s.messages[0], 0
 	for _, other := range w.steps {

@@ -9,13 +9,18 @@ import (
 type Fault struct {
 	Err       error
 	Permanent bool
+	Throttled bool // it costs no attempt, and the hold is its pause
 }
+
+// ordinary reports whether f is a failure that may pass, and counts as an attempt.
+func (f Fault) ordinary() bool { return f.Err != nil && !f.Permanent && !f.Throttled }
 
 // A Result is what a call came to. The zero value is success.
 type Result struct {
 	Fault
 	// Each, if set, has a fault or none for each message of the call, in order.
 	Each      []Fault
+	Hold      time.Duration // if it, or any of Each, is Throttled
 	Panicked  bool
 	NotCalled bool // a pause or a cancellation came first
 }
@@ -79,7 +84,7 @@ func (c *Core) weigh(now time.Time, b *Batch, piece []item) {
 	for _, it := range piece {
 		if it.Err == nil {
 			written = append(written, it.Run)
-		} else if l := it.block.lease; b.attempts == 1 && !it.Permanent {
+		} else if l := it.block.lease; b.attempts == 1 && it.ordinary() {
 			l.failing, l.reach = true, 0
 		}
 	}
@@ -112,14 +117,16 @@ func (c *Core) sift(b *Batch, piece []item) {
 	var (
 		again            []item
 		failed, unsolved = map[laneID]bool{}, map[laneID]bool{}
-		refused          = slices.ContainsFunc(piece, func(it item) bool { return it.Err != nil && !it.Permanent })
+		refused          = slices.ContainsFunc(piece, func(it item) bool { return it.ordinary() })
 		counts           = !refused || slices.ContainsFunc(piece, func(it item) bool { return it.Err == nil }) || c.spend(b)
 	)
 	for _, it := range piece {
 		id, hopeless := c.laneOf(it.Run), false
 		if it.Err != nil {
-			it.failures += count(counts)
 			failed[id] = id.lane != 0
+		}
+		if it.Err != nil && !it.Throttled {
+			it.failures += count(counts)
 			if hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry; !hopeless && counts {
 				b.retry = max(b.retry, it.failures)
 			} else if !hopeless {

@@ -97,7 +97,8 @@ func (c *Core) watch(now time.Time) {
 		if !c.cfg.Clamped {
 			c.setAside(b)
 		}
-		if b.hasProcessor() && b.state != ending && !b.overdue && now.Sub(b.since) >= max(asideAge, 4*c.pace.mean) {
+		if (b.state == calling || b.state == givingUp) && !b.overdue && now.Sub(b.since) >= max(asideAge, 4*c.pace.mean) {
+			c.seat.Hang(&b.pass)
 			c.change(b, func() { b.overdue = true })
 		}
 	}
@@ -114,7 +115,7 @@ func (c *Core) watch(now time.Time) {
 	if c.cfg.Window > 1 && len(c.window) >= c.cfg.Window {
 		patience = min(patience, fullWindowAge)
 	}
-	if !b.stalled && now.Sub(b.Started) >= patience {
+	if !b.stalled && b.worked(now) >= patience {
 		b.stalled = true
 		c.notify(Stalled{b.view(), len(c.window)})
 	}
@@ -152,6 +153,7 @@ type View struct {
 	Running           int // batches, with those that wait to retry
 	WindowUsed, Bytes int
 	Oldest            *BatchView
+	Stalled           *BatchView  // the oldest that has been at work for StallTimeout
 	Leases            []LeaseView // by topic and partition
 }
 
@@ -179,6 +181,10 @@ func (c *Core) View(now time.Time) View {
 	if len(c.batches) > 0 {
 		oldest := c.batches[0].view()
 		v.Oldest = &oldest
+	}
+	if i := slices.IndexFunc(c.batches, func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout }); i >= 0 {
+		stalled := c.batches[i].view()
+		v.Stalled = &stalled
 	}
 	for _, l := range c.leases {
 		v.Leases = append(v.Leases, LeaseView{Partition: l.id, Committed: l.committed, Commit: l.commitFault})

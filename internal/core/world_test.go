@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -23,6 +24,7 @@ var (
 // key, or ' ' for no message.
 type plan struct {
 	Config
+	Flow    flow.Config
 	Logs    []string
 	Choices []uint32
 }
@@ -59,23 +61,25 @@ type step struct {
 // A world plays the broker, the sink and the edge, and learns only from effects.
 type world struct {
 	plan
-	core     *Core
-	now      time.Time
-	stored   []source.Position
-	tenures  []*tenure // the latest of each partition
-	steps    []*step
-	owners   map[*Batch][]*tenure
-	commit   []source.Position
-	senders  []*tenure
-	draining bool
-	effects  uint32 // a checksum of them all
-	decoder  *record.Decoder
+	core      *Core
+	now       time.Time
+	stored    []source.Position
+	tenures   []*tenure // the latest of each partition
+	steps     []*step
+	owners    map[*Batch][]*tenure
+	commit    []source.Position
+	senders   []*tenure
+	draining  bool
+	heldUntil time.Time
+	effects   uint32 // a checksum of them all
+	decoder   *record.Decoder
 }
 
 func newWorld(p plan) *world {
 	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
 	p.TooManyBad = func(err error) error { return err }
-	w := &world{plan: p, core: New(p.Config), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
+	p.Flow.Ceiling = p.Processors
+	w := &world{plan: p, core: New(p.Config, flow.New(p.Flow).Seat(func() {})), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
 	for i := range p.Logs {
 		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
 		w.tenures = append(w.tenures, &tenure{})
@@ -168,6 +172,10 @@ func (m message) lane(order resume.Order) (l lane, ordered bool) {
 func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
 	s := w.steps[i]
 	w.steps = slices.Delete(w.steps, i, i+1)
+	if s.state == limiting {
+		w.core.Permitted(w.now, s.batch)
+		return
+	}
 	var done []int
 	failed := map[lane]bool{}
 	for k, m := range s.messages {
@@ -189,6 +197,9 @@ func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
 	}
 	switch s.state {
 	case calling:
+		if res.Throttled && !s.cancelled {
+			w.heldUntil = w.now.Add(res.Hold)
+		}
 		w.core.Returned(w.now, s.batch, res)
 	case givingUp:
 		w.core.GaveUp(w.now, s.batch, done, res.Err)
@@ -231,10 +242,10 @@ func (w *world) advance() {
 		t.demand = d
 		w.note(int64(d.Partition.ID), d.From, int64(count(d.Wanted)))
 	}
+	for _, permit := range ready.Permits {
+		w.start(permit.Batch, limiting, nil)
+	}
 	for _, call := range ready.Calls {
-		if w.owners[call.Batch] == nil {
-			w.owners[call.Batch] = slices.Clone(w.tenures)
-		}
 		w.checkCall(call, w.start(call.Batch, calling, call.Runs))
 	}
 	for _, giveUp := range ready.GiveUps {
@@ -266,6 +277,9 @@ func (w *world) advance() {
 
 func (w *world) start(b *Batch, kind state, runs []Run) *step {
 	s := &step{batch: b, state: kind}
+	if w.owners[b] == nil && kind != ending {
+		w.owners[b] = slices.Clone(w.tenures)
+	}
 	for id, offset := range Places(runs) {
 		m := message{w.owners[b][id.ID], offset}
 		if !m.live || m.settled[offset] {

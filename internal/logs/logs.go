@@ -64,6 +64,13 @@ func (l *Logger) WarnOnce(msg string, args ...any) {
 	}
 }
 
+// Seldom logs a warning at most once in 30 s.
+func (l *Logger) Seldom(msg string, args ...any) {
+	if l.recent.admit(line{msg: msg}) {
+		l.Warn(msg, args...)
+	}
+}
+
 // Error logs a line.
 func (l *Logger) Error(msg string, args ...any) {
 	l.sink.Error("kqbatch: "+msg, slices.Concat(l.fields, args)...)

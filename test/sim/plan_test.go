@@ -65,6 +65,7 @@ type plan struct {
 	BufferLen  int
 	Flush      time.Duration
 	PanicAsErr bool
+	Permit     time.Duration // if set, there is a limiter, which takes so long and sometimes fails
 	Config     kqbatch.Config
 	Sink       sink.Plan
 	Steps      []step
@@ -103,6 +104,7 @@ func drawPlan(t *rapid.T) plan {
 		Rebalance:    kqbatch.Rebalance(rapid.IntRange(0, 2).Draw(t, "protocol")),
 		BatchBy:      kqbatch.BatchBy(rapid.IntRange(0, 2).Draw(t, "batch by")),
 		SkipFinished: rapid.Bool().Draw(t, "skip"),
+		Adaptive:     rapid.Bool().Draw(t, "adaptive"),
 	}
 	p.Sink = sink.Plan{
 		Seed: rapid.Uint64().Draw(t, "seed"), Latency: millis(t, "latency", 20, 0, 50),
@@ -118,11 +120,13 @@ func drawPlan(t *rapid.T) plan {
 		p.Sink.Errors, p.Sink.Panics, p.Sink.Partial = chance(t, "errors", 0.3), chance(t, "panics", 0.1), chance(t, "partial", 0.1)
 		p.Sink.Deaf = rapid.Bool().Draw(t, "deaf")
 		p.Config.ProcessTimeout = millis(t, "timeout", 0, 1000)
+		p.Sink.Throttles, p.Permit = chance(t, "throttles", 0.1), millis(t, "limiter", 0, 0, 1, 60)
 	}
 	if p.Stuck = !p.Graceful && p.Mode != "clamped" && rapid.IntRange(0, 3).Draw(t, "stuck") == 3; p.Stuck {
 		// Within the limits of the guarantee, and with no call that is slow for a reason of its own.
 		p.Partitions, p.Config.CommitWindow, p.Config.BufferBytes = max(p.Partitions, 2), 8*p.Config.Processors, 0
 		p.Config.MaxRetry, p.Sink.Stragglers, p.Sink.Panics, p.Sink.Errors = kqbatch.RetryForever, 0, 0, min(p.Sink.Errors, 0.06)
+		p.Sink.Throttles, p.Permit = 0, min(p.Permit, time.Millisecond)
 		p.Sink.StuckWhole = p.Config.BatchBy == kqbatch.PerPartition
 	}
 	// Under "last", a topic that is created again while no member runs is rightly skipped.

@@ -51,7 +51,8 @@ func TestSchedules(t *testing.T) {
 		tally["commits"] += report.Commits
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
-		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished} {
+		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
+			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0} {
 			if on {
 				tally[name]++
 			}

@@ -2,11 +2,13 @@ package sim
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing/synctest"
 	"time"
 
@@ -159,6 +161,15 @@ func (w *world) join(skip bool) *member {
 		}))
 	if w.PanicAsErr {
 		opts = append(opts, kqbatch.WithPanicAsError())
+	}
+	if w.Permit > 0 {
+		var asked atomic.Int64
+		opts = append(opts, kqbatch.WithLimiter(func(context.Context, int) error {
+			if time.Sleep(w.Permit); asked.Add(1)%20 == 0 {
+				return errors.New("the limiter is out of reach")
+			}
+			return nil
+		}))
 	}
 	cfg := w.Config
 	cfg.Name, cfg.SkipFinished = name, skip

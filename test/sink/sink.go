@@ -33,6 +33,7 @@ type Plan struct {
 	StuckWhole bool
 
 	Errors, Panics float64 // for each call
+	Throttles      float64 // likewise
 	Partial        float64 // for each message: a passing failure in a BatchError
 	Poison         float64 // for each message: a failure on every attempt
 	Unnamed        bool    // poison fails the whole batch, and is found by bisection
@@ -140,6 +141,8 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		panic("a planned panic")
 	case chance(s.Errors):
 		return errPassing
+	case s.Throttles > 0 && chance(s.Throttles):
+		return kqbatch.Throttled(errPassing, time.Duration(dice.IntN(3))*400*time.Millisecond)
 	case s.Unnamed && slices.ContainsFunc(refs, poisoned):
 		return errPoison
 	}

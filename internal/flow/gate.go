@@ -1,0 +1,291 @@
+// Package flow is what the workers of one consumer share of their decisions: how many
+// calls the sink gets, and how many messages may be given up on. Like the core it has no
+// clock and no goroutine. Its one lock is never held while anything else is called,
+// except a seat's wake function.
+package flow
+
+import (
+	"sync"
+	"time"
+)
+
+// failureRun is how many calls must fail in a row to say something of the sink, and not
+// of their messages.
+const failureRun = 3
+
+// Config is validated.
+type Config struct {
+	Ceiling  int // Workers × Processors
+	Adaptive bool
+	// If Per is set, at most GiveUps messages are given up on within any such time.
+	GiveUps int
+	Per     time.Duration
+}
+
+// A Gate admits the calls of a consumer.
+type Gate struct {
+	mu    sync.Mutex
+	cfg   Config
+	seats []*Seat
+	turns uint64
+
+	running, hung int
+	alone         bool // a call has the consumer to itself
+
+	holdUntil time.Time
+	held      time.Duration // in all, up to holdUntil
+	// ramp caps the calls after a setback. Each call that the sink then takes raises it by
+	// two, so it triples in the time of a call.
+	ramp     int
+	era      uint64 // counts the setbacks; a call from before the last causes no other
+	failures int    // in a row
+	takenAt  time.Time
+
+	tuner       *tuner // nil unless Adaptive
+	ration      ration // the same
+	quota       quota
+	convictions int
+}
+
+// New returns an open gate.
+func New(cfg Config) *Gate {
+	g := &Gate{cfg: cfg, ramp: cfg.Ceiling}
+	if cfg.Adaptive {
+		g.tuner = newTuner(cfg.Ceiling)
+	}
+	return g
+}
+
+// A Seat is one worker's place at the gate.
+type Seat struct {
+	*Gate
+	wake    func()
+	calls   int
+	turn    uint64 // if it is waiting, its place in the line
+	request Request
+}
+
+// Seat adds a worker. wake tells it to ask again, and must not block.
+func (g *Gate) Seat(wake func()) *Seat {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s := &Seat{Gate: g, wake: wake}
+	g.seats = append(g.seats, s)
+	return s
+}
+
+// A Request describes a call that a worker would start.
+type Request struct {
+	// Troubled says that its partition has calls that fail or hang. So its own failure says
+	// little, and it does not get the places of the calls that hang.
+	Troubled bool
+	// Alone asks that no other call runs, from now until Share.
+	Alone bool
+}
+
+// A Pass is held by a call that has been admitted. The zero value is none.
+type Pass struct {
+	Request
+	valid, hung bool
+	era, round  uint64
+	beside      int // the calls that were running when it started, itself among them
+}
+
+// An Answer is what a call says about the sink.
+type Answer int
+
+// The answers.
+const (
+	Nothing   Answer = iota // it was not made, or was cancelled
+	Taken                   // every message was written
+	Judged                  // the sink is at work, but refused some messages
+	Failed                  // as a whole, in a way that may pass
+	Throttled               // the sink asked for a pause
+)
+
+// An Outcome is how a call ended.
+type Outcome struct {
+	Answer   Answer
+	Messages int
+	Took     time.Duration
+	Hold     time.Duration
+}
+
+func (g *Gate) limit() int {
+	if g.tuner == nil {
+		return g.ramp
+	}
+	return g.ration.cap(min(g.ramp, g.tuner.calls()))
+}
+
+// room returns how many calls like r could start.
+func (g *Gate) room(r Request) int {
+	switch {
+	case g.alone, r.Alone && g.running > 0:
+		return 0
+	case r.Alone:
+		return 1
+	case r.Troubled:
+		return g.limit() - g.running
+	}
+	return g.limit() - g.running + g.hung
+}
+
+// Enter admits a call. Otherwise the seat waits, until it is woken or a hold ends, and keeps
+// its place in the line until Withdraw. The worker with the fewest calls goes first.
+func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.request = r; s.turn == 0 {
+		s.turns++
+		s.turn = s.turns
+	}
+	if now.Before(s.holdUntil) {
+		return Pass{}, false
+	}
+	room := s.room(r)
+	for _, other := range s.seats {
+		switch {
+		case other == s || other.turn == 0:
+		case other.request.Alone && !r.Alone && s.hung == 0: // or it would never find the consumer idle
+			room = 0
+		case s.room(other.request) > 0 && (r.Alone == other.request.Alone || !r.Alone) && other.before(s):
+			room--
+		}
+	}
+	if room <= 0 {
+		return Pass{}, false
+	}
+	s.turn, s.calls, s.running, s.alone = 0, s.calls+1, s.running+1, r.Alone
+	pass := Pass{Request: r, valid: true, era: s.era, beside: s.running}
+	if s.tuner != nil {
+		pass.round = s.tuner.enrol(now, s.running-s.hung)
+	}
+	s.wakeOthers() // they may have stood back for this one
+	return pass, true
+}
+
+func (s *Seat) before(other *Seat) bool {
+	return s.calls < other.calls || s.calls == other.calls && s.turn < other.turn
+}
+
+func (s *Seat) wakeOthers() {
+	for _, other := range s.seats {
+		if other != s && other.turn != 0 {
+			other.wake()
+		}
+	}
+}
+
+// Withdraw says that the worker has no call to start.
+func (s *Seat) Withdraw() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.turn != 0 {
+		s.turn = 0
+		s.wakeOthers()
+	}
+}
+
+// Hang says that a call is overdue or cancelled, and may not end soon.
+func (s *Seat) Hang(p *Pass) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p.valid && !p.hung {
+		p.hung, s.hung = true, s.hung+1
+		s.wakeOthers()
+	}
+}
+
+// Share ends what a Request with Alone began.
+func (s *Seat) Share() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.alone = false
+	s.wakeOthers()
+}
+
+// Leave gives a pass back.
+func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.wakeOthers()
+	if s.calls, s.running = s.calls-1, s.running-1; p.hung {
+		s.hung--
+	}
+	if s.tuner != nil {
+		s.tuner.observe(now, p.round, o)
+	}
+	switch o.Answer {
+	case Taken, Judged:
+		if s.failures, s.takenAt = 0, now; p.era == s.era {
+			s.ramp = min(s.ramp+2, s.cfg.Ceiling)
+		}
+		s.ration.taken(now, o.Took)
+	case Throttled:
+		if s.hold(now, o.Hold); p.era == s.era {
+			s.era++
+			s.ration.throttled(now, o.Hold, min(p.beside, s.limit()))
+		}
+		s.ramp = 1
+	case Failed:
+		if s.tuner == nil || p.Troubled && now.Sub(s.takenAt) < s.tuner.silence() {
+			break
+		}
+		if s.failures++; s.failures >= failureRun {
+			s.setBack(p, max(1, min(s.ramp, s.running)))
+		}
+	case Nothing:
+	}
+}
+
+// Hold lets no call start for d. It is for a caller that knows sooner than Leave.
+func (g *Gate) Hold(now time.Time, d time.Duration) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.hold(now, d)
+}
+
+// Holding reports whether no call may start. It reads the clock only if there has been a hold.
+func (g *Gate) Holding(now func() time.Time) bool {
+	g.mu.Lock()
+	until := g.holdUntil
+	g.mu.Unlock()
+	return !until.IsZero() && now().Before(until)
+}
+
+func (g *Gate) hold(now time.Time, d time.Duration) {
+	if until := now.Add(d); until.After(g.holdUntil) {
+		g.held, g.holdUntil = g.held+min(d, until.Sub(g.holdUntil)), until
+	}
+}
+
+// setBack lowers the limit once for all the calls that were running, and not again for
+// the probes of an outage.
+func (g *Gate) setBack(p Pass, ramp int) {
+	if p.era == g.era {
+		if g.era++; g.tuner != nil && g.ramp > 1 {
+			g.tuner.retreat(g.running + 1)
+		}
+	}
+	g.ramp = ramp
+}
+
+// A State is the gate at one moment.
+type State struct {
+	Limit       int           // on calls at once
+	HoldUntil   time.Time     // zero unless calls are held
+	Held        time.Duration // so far
+	Convictions int
+}
+
+// State changes nothing.
+func (g *Gate) State(now time.Time) State {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s := State{Limit: g.limit(), Held: g.held, Convictions: g.convictions}
+	if now.Before(g.holdUntil) {
+		s.HoldUntil, s.Held = g.holdUntil, g.held-g.holdUntil.Sub(now)
+	}
+	return s
+}

@@ -1,0 +1,53 @@
+package flow
+
+import (
+	"math"
+	"time"
+)
+
+// A ration caps the calls of an adaptive consumer whose sink throttles.
+//
+// Such a sink usually has a rate, and a burst that a hold refills. So the calls that it took
+// from the end of one hold to the end of the next show the rate. The cap is a little above
+// that, and spends the burst slowly. It rises only when the sink has taken more than that rate
+// and a burst explain.
+type ration struct {
+	calls     float64 // the cap; 0 until the sink has throttled
+	sustained float64 // calls at once, on average
+	since     time.Time
+	hold      time.Duration
+	busy      time.Duration // of the calls that were taken since
+}
+
+const (
+	aboveRate = 1.25
+	// leastShare of the calls that were running is taken as sustained, whatever was measured:
+	// the consumer may have been idle, or the sink may limit concurrency and not rate.
+	leastShare = 0.4
+	burstHolds = 1.5  // the burst that is allowed for, in holds
+	rise       = 0.25 // of the cap, for each call that is taken
+)
+
+func (r *ration) throttled(now time.Time, hold time.Duration, running int) {
+	end := now.Add(hold)
+	measured := r.busy.Seconds() / max(end.Sub(r.since), time.Millisecond).Seconds()
+	sustained := min(max(measured, leastShare*float64(running)), float64(running))
+	*r = ration{calls: math.Ceil(aboveRate * sustained), sustained: sustained, since: end, hold: hold}
+}
+
+func (r *ration) taken(now time.Time, took time.Duration) {
+	if r.since.IsZero() {
+		r.since = now.Add(-took)
+	}
+	r.busy += took
+	if r.calls > 0 && r.busy.Seconds() > r.sustained*(now.Sub(r.since).Seconds()+burstHolds*r.hold.Seconds()) {
+		r.calls += rise
+	}
+}
+
+func (r *ration) cap(limit int) int {
+	if r.calls == 0 {
+		return limit
+	}
+	return int(min(r.calls, float64(limit)))
+}
