@@ -5,6 +5,7 @@ import (
 	"image/color"
 	"strconv"
 	"strings"
+	"time"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
@@ -72,4 +73,34 @@ func (all results) draw(rows []row, file string) error {
 	}
 	p.X.Max, p.Y.Max = 1.03*p.X.Max, 1.03*p.Y.Max
 	return p.Save(8*vg.Inch, 4.2*vg.Inch, file)
+}
+
+// A limitAt is an adaptive consumer's limit, and its sink's capacity, at one moment.
+type limitAt struct {
+	at              time.Duration
+	limit, capacity int
+}
+
+func drawLimits(samples []limitAt, file string) error {
+	var limits, capacities plotter.XYs
+	for _, s := range samples {
+		limits = append(limits, plotter.XY{X: s.at.Seconds(), Y: float64(s.limit)})
+		capacities = append(capacities, plotter.XY{X: s.at.Seconds(), Y: float64(s.capacity)})
+	}
+	limit, limitErr := plotter.NewLine(limits)
+	capacity, capacityErr := plotter.NewLine(capacities)
+	if err := errors.Join(limitErr, capacityErr); err != nil {
+		return err
+	}
+	limit.Color, limit.Width = color.RGBA{0, 114, 178, 255}, vg.Points(1.2)
+	capacity.Dashes = []vg.Length{vg.Points(4), vg.Points(4)}
+	p := plot.New()
+	p.Title.Text, p.Title.Padding = "Adaptive, with a ceiling of 256, against a 20 ms sink whose capacity changes", vg.Points(10)
+	p.X.Label.Text, p.Y.Label.Text = "seconds", "calls at once"
+	p.Add(plotter.NewGrid(), limit, capacity)
+	p.Legend.Add("the limit", limit)
+	p.Legend.Add("what the sink serves at once", capacity)
+	p.Legend.Top, p.Legend.Left, p.Legend.XOffs, p.Legend.Padding = true, true, vg.Points(40), vg.Points(4)
+	p.Y.Min, p.Y.Max = 0, 1.05*p.Y.Max
+	return p.Save(8*vg.Inch, 3.6*vg.Inch, file)
 }

@@ -124,7 +124,7 @@ func franzDeployed(ctx context.Context, d *deploy, member int) error {
 
 // runDeploys prints the deploy row, from one run of each contender.
 func runDeploys(ctx context.Context, w io.Writer, brokers []string) error {
-	fmt.Fprint(w, "\n| Contender | Longest steady gap, ms | Longest gap of a partition that stays, ms | Moved by each join | Bytes read for each delivered | Repeated |\n| --- | --- | --- | --- | --- | --- |\n")
+	header(w, "Contender", "Longest steady gap, ms", "Longest gap of a partition that stays, ms", "Moved by each join", "Bytes read for each delivered", "Repeated")
 	for _, contender := range deployers {
 		d := &deploy{brokers: brokers, name: rig.Name(), seen: map[[2]int64]bool{}}
 		marks, err := d.play(ctx, contender.run)

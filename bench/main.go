@@ -26,8 +26,9 @@ var (
 	rounds  = flag.Int("rounds", 3, "runs of each contender on each row")
 	rowsArg = flag.String("rows", "", "run only the rows whose name matches this regular expression")
 	whoArg  = flag.String("contenders", "", "run only the contenders whose name matches this regular expression")
-	chart   = flag.String("chart", "", "draw the scale rows into this PNG or SVG file")
+	chart   = flag.String("chart", "", "draw the scale rows, or with -flow the limit, into this PNG or SVG file")
 	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
+	flows   = flag.Bool("flow", false, "run only the rows of flow control")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
 
@@ -96,8 +97,11 @@ func run(ctx context.Context) error {
 		return err
 	}
 	defer stop()
-	if *deploys {
+	switch {
+	case *deploys:
 		return runDeploys(ctx, os.Stdout, brokers)
+	case *flows:
+		return runFlow(ctx, os.Stdout, brokers)
 	}
 	for _, r := range rows {
 		if err := r.Data.fill(ctx, brokers); err != nil {

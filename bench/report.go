@@ -60,11 +60,16 @@ func (all results) print(w io.Writer, rows []row) {
 	}
 	table := func(body *strings.Builder, columns ...string) {
 		if body.Len() > 0 {
-			fmt.Fprintf(w, "\n| %s |\n|%s\n%s", strings.Join(columns, " | "), strings.Repeat(" --- |", len(columns)), body)
+			header(w, columns...)
+			fmt.Fprint(w, body)
 		}
 	}
 	table(&slow, "Workload", "Contender", "Messages/s", "Spread", "Sink, ms", "Of ideal")
 	table(&stuck, "Workload", "Contender", "The others' messages/s", "Of ideal", "The others committed")
 	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message")
 	table(&rest, "Workload", "ordered")
+}
+
+func header(w io.Writer, columns ...string) {
+	fmt.Fprintf(w, "\n| %s |\n|%s\n", strings.Join(columns, " | "), strings.Repeat(" --- |", len(columns)))
 }

@@ -17,8 +17,8 @@ func partitionID(partition int) attribute.KeyValue {
 	return semconv.MessagingDestinationPartitionID(strconv.Itoa(partition))
 }
 
-// Observe reports a consumer's lag, held partitions, window use and head age at
-// each collection, until the registration is unregistered.
+// Observe reports a consumer's lag, held partitions, window use, head age, limit and
+// time throttled at each collection, until the registration is unregistered.
 func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, error) {
 	lag, lagErr := t.meter.Int64ObservableGauge("kqbatch.partition.lag", metric.WithUnit("{offset}"),
 		metric.WithDescription("Distance from the committed offset to the end of the log."))
@@ -28,7 +28,11 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 		metric.WithDescription("Age of the oldest unfinished batch, or 0."))
 	held, heldErr := t.meter.Float64ObservableGauge("kqbatch.partition.held", metric.WithUnit("s"),
 		metric.WithDescription("Time for which a partition has been unable to commit; absent for the others."))
-	if err := errors.Join(lagErr, windowErr, ageErr, heldErr); err != nil {
+	limit, limitErr := t.meter.Int64ObservableGauge("kqbatch.concurrency.limit", metric.WithUnit("{call}"),
+		metric.WithDescription("Calls at once that Adaptive allows; absent without it."))
+	throttled, throttledErr := t.meter.Float64ObservableCounter("kqbatch.throttled.time", metric.WithUnit("s"),
+		metric.WithDescription("Time for which the sink's throttling has held every call."))
+	if err := errors.Join(lagErr, windowErr, ageErr, heldErr, limitErr, throttledErr); err != nil {
 		return nil, err
 	}
 	return t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
@@ -36,6 +40,9 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 		who := metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group))
 		if stats.Name != "" {
 			who = metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group), attribute.String("kqbatch.name", stats.Name))
+		}
+		if o.ObserveFloat64(throttled, stats.ThrottledSeconds, who); stats.Limit > 0 {
+			o.ObserveInt64(limit, int64(stats.Limit), who)
 		}
 		for _, p := range stats.Partitions {
 			if p.Lag >= 0 {
@@ -55,5 +62,5 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 			o.ObserveFloat64(age, seconds, who, worker)
 		}
 		return nil
-	}, lag, window, age, held)
+	}, lag, window, age, held, limit, throttled)
 }

@@ -73,3 +73,22 @@ func TestSpansAndMetrics(t *testing.T) {
 			"messaging.operation.name=commit,messaging.operation.type=settle,messaging.system.name=kafka", 0},
 	}, got)
 }
+
+func TestTheLimitAndTheTimeThrottledAreObserved(t *testing.T) {
+	reader := sdkmetric.NewManualReader()
+	telemetry, err := New(Config{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))})
+	require.NoError(t, err)
+	cfg := kqbatch.Config{Topic: "t", Group: "g", Adaptive: true, Workers: 1, Processors: 3}
+	idle := kqbatch.ProcessorFunc(func(context.Context, []kafka.Message) error { return nil })
+	_, err = telemetry.Observe(kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{"localhost"}}), cfg, idle))
+	require.NoError(t, err)
+
+	var collected metricdata.ResourceMetrics
+	require.NoError(t, reader.Collect(t.Context(), &collected))
+	got := map[string]metricdata.Aggregation{}
+	for _, m := range collected.ScopeMetrics[0].Metrics {
+		got[m.Name] = m.Data
+	}
+	assert.EqualValues(t, 3, got["kqbatch.concurrency.limit"].(metricdata.Gauge[int64]).DataPoints[0].Value)
+	assert.True(t, got["kqbatch.throttled.time"].(metricdata.Sum[float64]).IsMonotonic)
+}

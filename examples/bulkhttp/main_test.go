@@ -74,7 +74,7 @@ func TestEachItemIsStoredOnceOrIsADeadLetter(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	done := make(chan error, 1)
-	go func() { done <- run(ctx, cluster.Addrs[0], topic, group, server.URL) }()
+	go func() { done <- run(ctx, cluster.Addrs[0], topic, group, server.URL, 10_000) }()
 	rig.Until(t, "the lag is 0", func() bool { return cluster.Committed(group, topic)[0] == int64(len(records)) })
 	stop()
 	require.NoError(t, <-done)
@@ -89,8 +89,8 @@ func TestEachItemIsStoredOnceOrIsADeadLetter(t *testing.T) {
 }
 
 func TestRetryAfterMayBeADateAndIsCapped(t *testing.T) {
-	soon := time.Now().Add(time.Minute).UTC().Format(http.TimeFormat)
-	assert.InDelta(t, 45, backoff(1, statusError(503, soon)).Seconds(), 15)
-	assert.Equal(t, maxRetryAfter, backoff(1, statusError(429, "86400")))
-	assert.LessOrEqual(t, backoff(1, statusError(401, "")), 100*time.Millisecond)
+	soon := time.Now().Add(40 * time.Second).UTC().Format(http.TimeFormat)
+	assert.InDelta(t, 30, wait(soon).Seconds(), 10)
+	assert.Equal(t, maxRetryAfter, wait("86400"))
+	assert.Zero(t, wait("soon"))
 }

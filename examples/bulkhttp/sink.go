@@ -27,7 +27,7 @@ type result struct {
 	Status int `json:"status"`
 }
 
-const maxRetryAfter = 5 * time.Minute
+const maxRetryAfter = time.Minute
 
 var errBadURL = errors.New("-url wants an address such as http://localhost:8080/bulk")
 
@@ -87,14 +87,6 @@ func (s *sink) post(ctx context.Context, items []item) (results []result, retryA
 	return results, retryAfter, nil
 }
 
-// A busyError carries the API's wish to the backoff.
-type busyError struct {
-	status int
-	wait   time.Duration
-}
-
-func (e busyError) Error() string { return fmt.Sprint("the API answered ", e.status) }
-
 // statusError is permanent only where the content is at fault. A 401 or a 404 is
 // an outage: no message should be given up on for it.
 func statusError(status int, retryAfter string) error {
@@ -104,18 +96,19 @@ func statusError(status int, retryAfter string) error {
 	case status == http.StatusBadRequest, status == http.StatusRequestEntityTooLarge, status == http.StatusUnprocessableEntity:
 		return kqbatch.Permanent(fmt.Errorf("the API answered %d", status))
 	}
-	busy := busyError{status: status}
-	if seconds, err := strconv.ParseInt(retryAfter, 10, 32); err == nil {
-		busy.wait = time.Duration(seconds) * time.Second
-	} else if at, err := http.ParseTime(retryAfter); err == nil {
-		busy.wait = time.Until(at)
+	err := fmt.Errorf("the API answered %d", status)
+	if status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable && retryAfter != "" {
+		return kqbatch.Throttled(err, wait(retryAfter))
 	}
-	return busy
+	return err
 }
 
-var exponential = kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)
-
-func backoff(attempt int, err error) time.Duration {
-	busy, _ := errors.AsType[busyError](err)
-	return max(min(busy.wait, maxRetryAfter), exponential(attempt, err))
+// wait reads a Retry-After, which is seconds or a date. For 0, kqbatch uses its own pause.
+func wait(retryAfter string) (d time.Duration) {
+	if seconds, err := strconv.ParseInt(retryAfter, 10, 32); err == nil {
+		d = time.Duration(seconds) * time.Second
+	} else if at, err := http.ParseTime(retryAfter); err == nil {
+		d = time.Until(at)
+	}
+	return min(d, maxRetryAfter)
 }

@@ -124,9 +124,9 @@ func TestTheTableEqualsASerialReplayAfterKillsAndADatabaseCrash(t *testing.T) {
 	for round := range 3 {
 		kill := start()
 		if progresses(); round == 1 {
-			db.Crash()
+			require.NoError(t, db.Crash())
 			time.Sleep(2 * time.Second)
-			db.Start()
+			require.NoError(t, db.Start())
 			progresses()
 		}
 		kill()

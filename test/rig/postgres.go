@@ -3,6 +3,8 @@
 package rig
 
 import (
+	"errors"
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -19,47 +21,78 @@ import (
 type Postgres struct {
 	URL string
 
-	t              testing.TB
 	bin, dir, port string
 	owner          *syscall.Credential
 }
 
 // StartPostgres starts a server that ends with the test.
 func StartPostgres(t testing.TB) *Postgres {
-	bins, _ := filepath.Glob("/usr/lib/postgresql/*/bin/pg_ctl")
-	require.NotEmpty(t, bins, "PostgreSQL is not installed: apt-get install postgresql")
-	addrs, err := FreeAddrs(1)
+	p, err := NewPostgres()
 	require.NoError(t, err)
-	p := &Postgres{URL: "postgres://postgres@" + addrs[0] + "/postgres?sslmode=disable", t: t, bin: bins[len(bins)-1]}
-	_, p.port, _ = net.SplitHostPort(addrs[0])
-	p.dir, err = os.MkdirTemp("", "kqbatch-postgres") // t.TempDir is closed to other users
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(p.dir) })
-	if os.Geteuid() == 0 { // which PostgreSQL refuses
-		nobody, err := user.Lookup("nobody")
-		require.NoError(t, err)
-		uid, _ := strconv.Atoi(nobody.Uid)
-		gid, _ := strconv.Atoi(nobody.Gid)
-		p.owner = &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
-		require.NoError(t, os.Chown(p.dir, uid, gid))
-	}
-	p.ctl("initdb", "-o", "--auth=trust --username=postgres --encoding=UTF8 --locale=C --no-sync")
-	p.Start()
-	t.Cleanup(p.Crash)
+	t.Cleanup(p.Close)
 	return p
 }
 
-func (p *Postgres) ctl(args ...string) {
+// NewPostgres starts a server with no data.
+func NewPostgres() (*Postgres, error) {
+	bins, _ := filepath.Glob("/usr/lib/postgresql/*/bin/pg_ctl")
+	if len(bins) == 0 {
+		return nil, errors.New("PostgreSQL is not installed: apt-get install postgresql")
+	}
+	addrs, err := FreeAddrs(1)
+	if err != nil {
+		return nil, err
+	}
+	p := &Postgres{URL: "postgres://postgres@" + addrs[0] + "/postgres?sslmode=disable", bin: bins[len(bins)-1]}
+	_, p.port, _ = net.SplitHostPort(addrs[0])
+	if p.dir, err = os.MkdirTemp("", "kqbatch-postgres"); err != nil { // a test's TempDir is closed to other users
+		return nil, err
+	}
+	if err := p.create(); err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Postgres) create() error {
+	if os.Geteuid() == 0 { // which PostgreSQL refuses
+		nobody, err := user.Lookup("nobody")
+		if err != nil {
+			return err
+		}
+		uid, _ := strconv.Atoi(nobody.Uid)
+		gid, _ := strconv.Atoi(nobody.Gid)
+		p.owner = &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
+		if err := os.Chown(p.dir, uid, gid); err != nil {
+			return err
+		}
+	}
+	if err := p.ctl("initdb", "-o", "--auth=trust --username=postgres --encoding=UTF8 --locale=C --no-sync"); err != nil {
+		return err
+	}
+	return p.Start()
+}
+
+func (p *Postgres) ctl(args ...string) error {
 	cmd := exec.Command(p.bin, append(args, "-D", filepath.Join(p.dir, "data"))...)
 	cmd.Dir, cmd.SysProcAttr = p.dir, &syscall.SysProcAttr{Credential: p.owner}
-	out, err := cmd.CombinedOutput()
-	require.NoError(p.t, err, "%s", out)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("pg_ctl %s: %w: %s", args[0], err, out)
+	}
+	return nil
 }
 
 // Start starts the server, and waits until it accepts connections.
-func (p *Postgres) Start() {
-	p.ctl("start", "-l", "log", "-o", "-h 127.0.0.1 -p "+p.port+" -k "+p.dir)
+func (p *Postgres) Start() error {
+	return p.ctl("start", "-l", "log", "-o", "-h 127.0.0.1 -p "+p.port+" -k "+p.dir)
 }
 
 // Crash stops the server without a checkpoint.
-func (p *Postgres) Crash() { p.ctl("stop", "-m", "immediate") }
+func (p *Postgres) Crash() error { return p.ctl("stop", "-m", "immediate") }
+
+// Close stops the server, if it is running, and removes its data.
+func (p *Postgres) Close() {
+	_ = p.Crash()
+	_ = os.RemoveAll(p.dir)
+}
