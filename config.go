@@ -23,6 +23,9 @@ type Config struct {
 	Offset string
 	// ReadCommitted hides the messages of aborted and open transactions.
 	ReadCommitted bool
+	// StopAtEnd stops the consumer, and has Run return nil, once the group has committed
+	// every partition of its topics up to the end that it had at Start.
+	StopAtEnd bool `json:",omitempty"`
 	// Rebalance is how the group moves partitions between its members. Default Eager.
 	Rebalance Rebalance `json:",omitempty"`
 	// InstanceID makes the workers static members, named InstanceID-0 and so on.
@@ -79,6 +82,10 @@ type Config struct {
 	// ErrorConcurrency is the number of error-handler calls at once for one
 	// batch. Zero is one at a time, in order; DefaultConfig has 10.
 	ErrorConcurrency int
+	// CrashLimit, if set, is the number of crashes in a row after which the consumer runs
+	// its batches alone, and then their messages, to find one that ends the process. That
+	// one is given up on. It needs WithDeadLetter or WithDeadLetterTopic.
+	CrashLimit int `json:",omitempty"`
 
 	// BufferBytes bounds each worker's memory for unsettled messages. One record
 	// batch that is larger still passes. Default 64 MiB.

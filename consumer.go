@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/flow"
@@ -28,11 +29,14 @@ type Consumer struct {
 	members     []*group.Member
 	workers     []*worker.Worker
 
-	mu       sync.Mutex
-	used     bool               // by Start or Stop
-	stopping context.Context    // nil unless started
-	drain    context.CancelFunc // ends stopping
-	abort    context.CancelCauseFunc
+	mu        sync.Mutex
+	used      bool               // by Start or Stop
+	stopping  context.Context    // nil unless started
+	drain     context.CancelFunc // ends stopping
+	abort     context.CancelCauseFunc
+	suspended map[string]suspension // by topic
+
+	fatal atomic.Pointer[error] // the first
 
 	finish sync.Once
 	done   chan struct{}
@@ -79,7 +83,32 @@ func (c *Consumer) start(ctx context.Context) error {
 	var work context.Context
 	work, c.abort = context.WithCancelCause(context.WithoutCancel(ctx))
 	go c.run(work)
+	if c.cfg.StopAtEnd {
+		go c.stopAtEnd()
+	}
 	return nil
+}
+
+func (c *Consumer) stopAtEnd() {
+	if c.members[0].AwaitEnds(c.stopping, func() bool { return !errors.Is(c.Healthy(), ErrNotJoined) }) {
+		c.log.Info("the group has reached the ends of its topics")
+		_ = c.stopInTime() // Run and Stop return it
+	}
+}
+
+// halt is called inside a call that the stop will wait for.
+func (c *Consumer) halt(cause error) {
+	if err := fmt.Errorf("kqbatch: a fatal error has stopped the consumer: %w", cause); c.fatal.CompareAndSwap(nil, &err) {
+		c.log.Error("a fatal error; stopping", "error", cause)
+		go c.stopInTime() //nolint:errcheck // Run and Stop return it
+	}
+	c.drain()
+}
+
+func (c *Consumer) stopInTime() error {
+	ctx, cancel := context.WithTimeout(context.Background(), c.cfg.DrainTimeout)
+	defer cancel()
+	return c.Stop(ctx)
 }
 
 // run sees the workers through to the end. They leave the group together, so
@@ -114,6 +143,9 @@ func (c *Consumer) run(work context.Context) {
 func (c *Consumer) end(err error) {
 	first := false
 	c.finish.Do(func() {
+		if fatal := c.fatal.Load(); fatal != nil {
+			err = errors.Join(*fatal, err)
+		}
 		first, c.err = true, err
 		c.abort(err)
 		for _, w := range c.workers {
@@ -171,9 +203,9 @@ func (c *Consumer) Stop(ctx context.Context) error {
 }
 
 // Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at
-// most. It returns nil after a clean drain. It returns early if Start fails, if
-// Stop is called, if another consumer takes this one's InstanceID, or if the
-// brokers are too old for InstanceID or ServerSide.
+// most. It returns nil after a clean drain. It returns early if Start fails, for
+// Stop, StopAtEnd or a Fatal error, if another consumer takes this one's InstanceID, or
+// if the brokers are too old for InstanceID or ServerSide.
 func (c *Consumer) Run(ctx context.Context) error {
 	if err := c.Start(context.WithoutCancel(ctx)); err != nil { // the drain begins with its deadline known
 		return err
@@ -182,8 +214,6 @@ func (c *Consumer) Run(ctx context.Context) error {
 	case <-c.done:
 		return c.err
 	case <-ctx.Done():
+		return c.stopInTime()
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.cfg.DrainTimeout)
-	defer cancel()
-	return c.Stop(ctx)
 }

@@ -33,14 +33,18 @@ func deadLetterRecord(f Failure) kafka.Message {
 		return kafka.Header{Key: headerPrefix + name, Value: []byte(value)}
 	}
 	text := f.Err.Error()
-	return kafka.Message{Key: f.Message.Key, Value: f.Message.Value, Headers: append(withFirstFailure(f.Message.Headers),
+	headers := append(withFirstFailure(f.Message.Headers),
 		header("version", "1"),
 		header("topic", f.Message.Topic),
 		header("partition", strconv.Itoa(f.Message.Partition)),
 		header("offset", strconv.FormatInt(f.Message.Offset, 10)),
 		header("error", strings.ToValidUTF8(text[:min(len(text), maxErrorHeader)], "")),
 		header("attempts", strconv.Itoa(f.Attempts)),
-	)}
+	)
+	if !f.Message.Time.IsZero() {
+		headers = append(headers, header("time", strconv.FormatInt(f.Message.Time.UnixMilli(), 10)))
+	}
+	return kafka.Message{Key: f.Message.Key, Value: f.Message.Value, Headers: headers}
 }
 
 // deadLetterFunc returns the worker's dead-letter function, or nil.

@@ -21,7 +21,7 @@ import (
 // ProcessBatch is called from up to Workers × Processors goroutines at once. A
 // batch is never empty, may mix partitions as Config.BatchBy allows, and has each
 // partition's messages in offset order. Returning nil settles them all; see
-// BatchError, Permanent and Throttled for the other answers.
+// BatchError, Permanent, Throttled and Fatal for the other answers.
 //
 // The processor may keep, sort or overwrite the slice: every attempt gets a new
 // one. It may change the bytes of keys, values and headers only in a call that
@@ -41,6 +41,11 @@ type ProcessorFunc func(context.Context, []kafka.Message) error
 // ProcessBatch calls f.
 func (f ProcessorFunc) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	return f(ctx, msgs)
+}
+
+func isNil(p BatchProcessor) bool {
+	f, isFunc := p.(ProcessorFunc)
+	return p == nil || isFunc && f == nil
 }
 
 // A Logger takes a message and alternating keys and values, as *slog.Logger
@@ -118,6 +123,20 @@ func Permanent(err error) error { return worker.Permanent(err) }
 // attempt. It may be wrapped, or be one message's error in a BatchError, and outweighs
 // Permanent. It is an error even if err is nil, so that a refused batch is never settled.
 func Throttled(err error, d time.Duration) error { return worker.Throttled(err, d) }
+
+// Fatal marks err as one that no message causes and no retry mends, such as revoked
+// credentials. Returned by a processor or a dead-letter function, also wrapped or in a
+// BatchError, it settles nothing of that call, and no other call starts. The consumer gives the
+// running ones DrainTimeout, commits, and leaves the group; Run and Stop return err. Like
+// Throttled, it is an error even if err is nil.
+func Fatal(err error) error { return worker.Fatal(err) }
+
+// ErrorsOf is for a processor that wraps another. If err says what became of each of msgs, as nil
+// and a BatchError do, it returns their errors in order, nil for each success. If err fails the
+// call as a whole, ok is false.
+func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
+	return worker.ErrorsOf(err, msgs)
+}
 
 // IsPermanent reports whether err is, or wraps, an error from Permanent.
 func IsPermanent(err error) bool { return worker.IsPermanent(err) }

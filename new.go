@@ -44,11 +44,14 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 
 	invalid := append(cfg.faults(), o.invalid...)
 	brokers := k.settings(&invalid)
-	if f, isFunc := processor.(ProcessorFunc); processor == nil || isFunc && f == nil {
+	if isNil(processor) {
 		invalid.add("the processor is nil; want a BatchProcessor, such as a ProcessorFunc")
 	}
 	if o.deadLetter != nil && o.deadLetterTopic != "" {
 		invalid.add("WithDeadLetter and WithDeadLetterTopic are both set; want one of them")
+	}
+	if cfg.CrashLimit > 0 && o.deadLetter == nil && o.deadLetterTopic == "" {
+		invalid.add("CrashLimit is set with nowhere to keep the message that it finds; want WithDeadLetterTopic or WithDeadLetter too")
 	}
 	if slices.Contains(c.cfg.Topics, o.deadLetterTopic) {
 		invalid.add("WithDeadLetterTopic is %q, which this consumer reads; want another topic", o.deadLetterTopic)
@@ -72,7 +75,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		c.deadLetters = produce.NewSender(brokers, o.deadLetterTopic)
 	}
 	membership := group.Config{
-		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished,
+		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished || cfg.CrashLimit > 0,
 		// Time to hear of the rebalance, drain, commit and rejoin. It also bounds how long a
 		// member may work unheard, so it is never far below the session.
 		RebalanceTimeout: max(cfg.DrainTimeout+2*requestTimeout+2*time.Second, cfg.SessionTimeout-cfg.SessionTimeout/20),
@@ -86,7 +89,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once
 		membership.Fetch.MinShare = 64 << 10
 	}
-	c.gate = flow.New(flow.Config{Ceiling: cfg.Workers * cfg.Processors, Adaptive: cfg.Adaptive})
+	c.gate = flow.New(flow.Config{Ceiling: cfg.Workers * cfg.Processors, Adaptive: cfg.Adaptive, GiveUps: o.giveUps, Per: o.giveUpsPer})
 	pipeline := worker.Config{
 		Config: core.Config{
 			Eager: cfg.ManualCommit || cfg.OrderedCommit, Clamped: cfg.clamped(), SkipFinished: cfg.SkipFinished, Scope: core.Scope(cfg.BatchBy),
@@ -94,10 +97,10 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
 			BufferBytes:   cfg.BufferBytes - prefetch,
 			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
-			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError,
+			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, Finite: cfg.StopAtEnd, CrashLimit: cfg.CrashLimit,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
-		Gate: c.gate, Limiter: o.limiter,
+		Gate: c.gate, Limiter: o.limiter, Halt: c.halt,
 		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}

@@ -75,7 +75,7 @@ func (c *Consumer) Stats() Stats {
 // Healthy returns nil, or an error that names every cause: a worker has never
 // joined (ErrNotJoined), has had one batch running for StallTimeout
 // (ErrStalled), has a partition with no start position, gets an error from the
-// limiter, or has failed to fetch, commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
+// limiter, is past the dead-letter limit, or has failed to fetch, commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
 // so is one with a partition that the sink has held for less than StallTimeout.
 // It does no I/O.
 func (c *Consumer) Healthy() error {
@@ -95,20 +95,4 @@ func (c *Consumer) Healthy() error {
 		return fmt.Errorf("kqbatch: %w", err)
 	}
 	return nil
-}
-
-// Pause lets no new batch start once it has returned. Running batches go on,
-// with their retries, and are committed. The consumer stays in its group, and
-// fetches until its buffer is full. A drain while paused runs nothing new.
-func (c *Consumer) Pause() { c.setPaused(true) }
-
-// Resume undoes Pause.
-func (c *Consumer) Resume() { c.setPaused(false) }
-
-func (c *Consumer) setPaused(paused bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, w := range c.workers {
-		w.SetPaused(paused)
-	}
 }

@@ -24,6 +24,8 @@ type options struct {
 	deadLetterTopic string
 	limiter         func(context.Context, int) error
 	maxBad          int
+	giveUps         int
+	giveUpsPer      time.Duration
 	panicAsError    bool
 	hooks           []Hooks
 	invalid         faults
@@ -104,13 +106,24 @@ func WithDeadLetter(store func(context.Context, []Failure) error) Option {
 
 // WithDeadLetterTopic is WithDeadLetter for a topic on the same cluster. Each
 // record has the original key, value and headers, followed by the headers
-// kqbatch-dlq-version, -topic, -partition, -offset, -error and -attempts. A
+// kqbatch-dlq-version, -topic, -partition, -offset, -error, -attempts and -time. A
 // record that the topic refuses, as too large even with gzip for one, is retried and
 // holds its partition's commit until the topic takes it.
 func WithDeadLetterTopic(topic string) Option {
 	return func(o *options) {
 		o.deadLetterTopic = strings.TrimSpace(topic)
 		o.invalid.topic("WithDeadLetterTopic", o.deadLetterTopic)
+	}
+}
+
+// WithDeadLetterLimit lets the Consumer give up on at most n messages within any time of per,
+// however they fail. A further one waits and is retried, and Healthy says why. So a bad deploy
+// that refuses everything holds the topic instead of emptying it into dead letters.
+func WithDeadLetterLimit(n int, per time.Duration) Option {
+	return func(o *options) {
+		if o.giveUps, o.giveUpsPer = n, per; n < 0 || per < time.Millisecond {
+			o.invalid.add("WithDeadLetterLimit is %d in %v; want 0 or more messages, and a Duration such as time.Minute", n, per)
+		}
 	}
 }
 

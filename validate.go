@@ -63,6 +63,7 @@ func (c Config) faults() (f faults) {
 	f.count("ChunkSize", c.ChunkSize, maxCount, fmt.Sprint(d.ChunkSize))
 	f.count("CommitWindow", c.CommitWindow, maxCount, "32 × Processors")
 	f.count("ErrorConcurrency", c.ErrorConcurrency, maxCount, "one at a time")
+	f.count("CrashLimit", c.CrashLimit, maxCount, "none")
 	f.count("ChunkBytes", c.ChunkBytes, math.MaxInt, "no limit")
 	f.count("BufferBytes", c.BufferBytes, math.MaxInt, "64 MiB")
 	f.count("MinBytes", c.MinBytes, math.MaxInt32, fmt.Sprint(d.MinBytes))

@@ -12,7 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kqbatch/kqbatch/internal/spans"
+	"github.com/kqbatch/kqbatch/test/check"
 	"github.com/kqbatch/kqbatch/test/proc"
+	"github.com/kqbatch/kqbatch/test/rig"
 	"github.com/kqbatch/kqbatch/test/sink"
 )
 
@@ -79,4 +81,32 @@ func TestAFrozenConsumersLateWorkCommitsNothing(t *testing.T) {
 	w.holds("the offset stays", 2*time.Second, func() bool { return w.committed() == 1000 })
 	require.NoError(t, p.End(syscall.SIGTERM))
 	assert.EqualValues(t, 1000, w.committed())
+}
+
+// Each crash leaves its members in the group until their session ends, so these have a short one.
+func TestAMessageThatEndsTheProcessBecomesTheOnlyDeadLetter(t *testing.T) {
+	rig.NeedReal(t)
+	w := newWorld(t, 3)
+	w.cfg.CrashLimit, w.cfg.Workers, w.cfg.ChunkSize, w.cfg.StopAtEnd, w.cfg.SessionTimeout = 2, 3, 100, true, 3*time.Second
+	for p := range 3 {
+		w.produce(p, 1000)
+	}
+	farm, err := proc.NewFarm(t.TempDir(), w.Addrs, w.cfg.Topic, w.history)
+	require.NoError(t, err)
+	t.Cleanup(farm.Close)
+	deadly, crashes := check.Ref{Partition: check.Partition{Topic: w.cfg.Topic, ID: 1}, Offset: 637}, 0
+	for ; ; crashes++ {
+		require.LessOrEqual(t, crashes, w.cfg.CrashLimit+4)
+		p, err := farm.Start(w.cfg, sink.Plan{Deadly: &deadly, Latency: 2 * time.Millisecond})
+		require.NoError(t, err)
+		defer time.AfterFunc(2*rig.Patience, func() { _ = p.Signal(os.Kill) }).Stop()
+		if code := p.Wait(); code != sink.DeadlyExit {
+			require.Zero(t, code)
+			break
+		}
+	}
+	t.Logf("%d crashes", crashes)
+	farm.CatchUp()
+	w.caughtUp()
+	assert.Equal(t, []check.Ref{deadly}, w.report().Convicted)
 }

@@ -201,6 +201,7 @@ func TestDeadLetterRecordsHaveFormatVersion1(t *testing.T) {
 		{Key: "kqbatch-dlq-offset", Value: []byte("0")},
 		{Key: "kqbatch-dlq-error", Value: []byte("x" + strings.Repeat("é", 511))},
 		{Key: "kqbatch-dlq-attempts", Value: []byte("1")},
+		{Key: "kqbatch-dlq-time", Value: fmt.Append(nil, w.Read(w.cfg.Topic)[0].Timestamp.UnixMilli())},
 	}, records[0].Headers)
 }
 
@@ -249,8 +250,8 @@ func TestADeadLetterThatFailsAgainKeepsItsFirstAndNewestHeaders(t *testing.T) {
 		}
 	}
 	headers := w.Read(w.cfg.Topic)[0].Headers
-	require.Len(t, headers, 1+6+6)
-	assert.Equal(t, []string{"round 0", "round 4"}, []string{string(headers[5].Value), string(headers[11].Value)})
+	require.Len(t, headers, 1+7+7)
+	assert.Equal(t, []string{"round 0", "round 4"}, []string{string(headers[5].Value), string(headers[12].Value)})
 }
 
 func TestAnOutageOfTheSinkAndTheDeadLetterTopicLosesNothing(t *testing.T) {

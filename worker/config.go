@@ -12,6 +12,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"hash/maphash"
 	"time"
@@ -53,7 +54,8 @@ type Config struct {
 	Process     func(context.Context, []kafka.Message) error
 	Hooks       []Hooks
 	Log         *logs.Logger
-	Gate        *flow.Gate // the same for every worker of a consumer
+	Gate        *flow.Gate  // the same for every worker of a consumer
+	Halt        func(error) // stops the consumer for a Fatal error, and does not wait
 	Limiter     func(ctx context.Context, messages int) error
 
 	ProcessTimeout   time.Duration
@@ -73,5 +75,6 @@ func (cfg Config) decisions() core.Config {
 	c.TooManyBad = func(err error) error {
 		return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", c.MaxBad, err))
 	}
+	c.ErrCrashed = Permanent(errors.New("the message has ended the process twice while it ran alone"))
 	return c
 }

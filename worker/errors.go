@@ -67,6 +67,19 @@ func Throttled(err error, d time.Duration) error {
 	return &throttled{err, d}
 }
 
+// A fatal error stops the consumer.
+type fatal struct{ error }
+
+func (e *fatal) Unwrap() error { return e.error }
+
+// Fatal marks err as one that the consumer cannot go on after.
+func Fatal(err error) error {
+	if err == nil {
+		err = errors.New("a nil error was marked Fatal")
+	}
+	return &fatal{err}
+}
+
 // A BatchError names the messages of a batch that failed, and so says that all
 // the others succeeded. The zero value is ready to use, and a nil or empty one
 // is success. It may be wrapped; but joined with an error of another kind, it
@@ -91,6 +104,14 @@ func (e *BatchError) Add(m kafka.Message, err error) {
 	if err != nil {
 		e.failures = append(e.failures, namedError{place{m.Topic, m.Partition, m.Offset}, err})
 	}
+}
+
+// Err returns e, or nil if it names no message.
+func (e *BatchError) Err() error {
+	if e == nil || len(e.failures) == 0 {
+		return nil
+	}
+	return e
 }
 
 func (e *BatchError) Error() string {
@@ -136,6 +157,7 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 			failures = append(failures, f)
 		}
 		return failures, only
+	case *fatal:
 	case *throttled:
 		inner, only := named(err.error, true)
 		for _, f := range inner {
@@ -155,6 +177,43 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 		}
 	}
 	return failures, only
+}
+
+// attribute gives each place the first error that names it, or none.
+func attribute(failures []namedError, places []place) ([]error, error) {
+	errs := make(map[place]error, len(places))
+	for _, p := range places {
+		errs[p] = nil
+	}
+	for _, f := range failures {
+		if first, ok := errs[f.place]; !ok {
+			return nil, ordinary(fmt.Errorf("the BatchError names topic %q, partition %d, offset %d, which is not in the batch: %w", f.topic, f.partition, f.offset, f.err))
+		} else if first == nil {
+			errs[f.place] = f.err
+		}
+	}
+	each := make([]error, len(places))
+	for i, p := range places {
+		each[i] = errs[p]
+	}
+	return each, nil
+}
+
+// ErrorsOf reads a processor's answer for msgs as a worker would.
+func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
+	if err == nil {
+		return make([]error, len(msgs)), true
+	}
+	failures, only := named(err, false)
+	if _, isFatal := errors.AsType[*fatal](err); !only || isFatal {
+		return nil, false
+	}
+	places := make([]place, len(msgs))
+	for i, m := range msgs {
+		places[i] = place{m.Topic, m.Partition, m.Offset}
+	}
+	each, stranger := attribute(failures, places)
+	return each, stranger == nil
 }
 
 // probed calls the methods of a user's error while a panic can still be caught.

@@ -27,7 +27,8 @@ func (t *task) giveUp(messages []core.Failure) event {
 		var stored []int
 		out = guard(func() (err error) {
 			stored, err = t.cfg.DeadLetter(t.ctx, failures())
-			return probed(err)
+			t.halt(probed(err))
+			return err
 		})
 		if t.logPanic("the dead-letter function", out); out.err != nil {
 			settled = stored

@@ -40,7 +40,7 @@ func (w *Worker) Healthy() error {
 		}
 		return fmt.Errorf("worker %d cannot %s: %w", w.id, what, fault.Err)
 	}
-	var stalled, limiting, starting, committing error
+	var stalled, limiting, refusing, starting, committing error
 	fetching := lasting(s.Topics, "fetch")
 	for _, l := range s.Leases {
 		fetching = cmp.Or(fetching, lasting(s.Partitions[l.Partition].Fetch, "fetch", l.Partition))
@@ -54,8 +54,11 @@ func (w *Worker) Healthy() error {
 		stalled = fmt.Errorf("worker %d %w: the batch of %s has been running for %v (attempts: %d, last error: %s)",
 			w.id, ErrStalled, describe(b.Extents), age(b.Started), b.Attempts, cmp.Or(firstText(b.Err), "none"))
 	}
+	if b := s.OverLimit; b != nil {
+		refusing = fmt.Errorf("worker %d has reached the dead-letter limit, and retries the batch of %s instead (last error: %s)", w.id, describe(b.Extents), firstText(b.Err))
+	}
 	if s.limiter.Err != nil {
 		limiting = fmt.Errorf("worker %d gets an error from the limiter: %w", w.id, s.limiter.Err)
 	}
-	return errors.Join(stalled, limiting, starting, fetching, committing, lasting(s.Heartbeat, "reach the coordinator"), lasting(s.Join, "rejoin the group"))
+	return errors.Join(stalled, limiting, refusing, starting, fetching, committing, lasting(s.Heartbeat, "reach the coordinator"), lasting(s.Join, "rejoin the group"))
 }

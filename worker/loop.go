@@ -194,6 +194,7 @@ func (l *loop) step(e event) {
 		l.timer.Reset(at.Sub(now))
 	}
 	l.startTasks(ready)
+	l.answerSeeks(ready.Sought)
 	l.mu.Unlock()
 
 	for _, n := range ready.Notices {

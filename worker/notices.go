@@ -27,6 +27,20 @@ func (w *Worker) report(notice core.Notice) {
 			"age", age(n.Since), "reason", string(n.Cause), "last_error", firstText(n.Err))
 	case core.Moving:
 		w.log.Info("a held partition is moving again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
+	case core.Hunting:
+		args := []any{"topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset, "crashes", n.Crashes}
+		switch {
+		case n.Strikes > 0 && n.Suspect >= n.Offset:
+			w.log.Error("the process ended while one message ran alone", append(args, "suspect", n.Suspect, "times", n.Strikes)...)
+		case n.Until > n.Offset:
+			w.log.Error("the process ended while one batch ran alone; running its messages one by one", append(args, "last", n.Until-1)...)
+		default:
+			w.log.Warn("CrashLimit is reached; running the partition's batches alone", args...)
+		}
+	case core.Convicted:
+		w.log.Error("giving up on a message that ends the process", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset)
+	case core.Acquitted:
+		w.log.Info("a partition that ran alone is at full speed again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.DrainTimedOut:
 		w.log.Warn("DrainTimeout has passed, or the stop's deadline is near; cancelling the running batches, which will be delivered again",
 			"batches", n.Batches, "drain_timeout", w.cfg.DrainTimeout)

@@ -65,6 +65,7 @@ type PartitionStats struct {
 	Partition int    `json:"partition"`
 	Worker    int    `json:"worker"`
 	Committed int64  `json:"committed"`
+	Paused    bool   `json:"paused,omitempty"` // by PauseTopic
 	// LogEnd is the high-water mark, a few seconds old at most while the leader
 	// answers, and Lag is its distance from Committed. Both are -1 until it is known.
 	LogEnd    int64  `json:"log_end"`
@@ -79,8 +80,8 @@ type HeldPartition struct {
 	Worker    int       `json:"worker"`
 	Offset    int64     `json:"offset"` // where it waits; -1 if it has no start position yet
 	Since     time.Time `json:"since"`
-	// Reason is "retrying", "slow_call", "dead_letters", "commit_failed",
-	// "fetch_failed" or "no_start".
+	// Reason is "retrying", "slow_call", "dead_letters", "dead_letter_limit",
+	// "commit_failed", "fetch_failed" or "no_start".
 	Reason    string `json:"reason"`
 	LastError string `json:"last_error,omitempty"`
 }
@@ -125,7 +126,7 @@ func (w *Worker) AddStats(stats *Stats) {
 	}
 	var commitErr error
 	for _, l := range s.Leases {
-		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, LogEnd: -1, Lag: -1}
+		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, Paused: l.Suspended, LogEnd: -1, Lag: -1}
 		fetching, ok := s.Partitions[l.Partition]
 		if ps.LastError = firstText(fetching.Fetch.Err); ok && fetching.End >= 0 {
 			ps.LogEnd, ps.Lag = fetching.End, max(fetching.End-l.Committed, 0)

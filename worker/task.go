@@ -91,14 +91,14 @@ func (t *task) call(call core.Call) {
 		t.started = true
 		t.startHooks(call.Runs)
 	}
-	// Since the dispatch, Pause may have returned, or another call with Throttled.
-	if t.ctx.Err() != nil || call.Attempt == 1 && t.paused.Load() || t.cfg.Gate.Holding(time.Now) {
+	if t.ctx.Err() != nil || t.overtaken(call) {
 		report(core.Result{NotCalled: true})
 		return
 	}
 	var res core.Result
 	protect(func() error {
 		if res = t.classify(t.process(call.Runs), call.Runs); res.Err != nil {
+			res.Fatal = res.Fatal || t.halt(res.Err)
 			t.throttle(&res, call.Attempt)
 		}
 		return nil
@@ -109,6 +109,16 @@ func (t *task) call(call core.Call) {
 		}
 		report(res)
 	})
+}
+
+// halt stops the consumer if err is Fatal, and is not the result of a cancelled step.
+func (t *task) halt(err error) bool {
+	_, isFatal := errors.AsType[*fatal](err)
+	if isFatal = isFatal && t.ctx.Err() == nil; isFatal {
+		t.cfg.Gate.Halt()
+		t.cfg.Halt(err)
+	}
+	return isFatal
 }
 
 func (t *task) process(runs []core.Run) error {
@@ -136,11 +146,19 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 	case !partial:
 		return core.Result{Fault: faultOf(wholeBatch(err))}
 	case len(failures) > 0:
-		each, stranger := attribute(failures, runs)
-		if stranger != nil {
-			return core.Result{Fault: faultOf(stranger)}
+		var places []place
+		for p, offset := range core.Places(runs) {
+			places = append(places, place{p.Topic, int(p.ID), offset})
 		}
-		return core.Result{Fault: core.Fault{Err: err}, Each: each}
+		errs, stranger := attribute(failures, places)
+		if stranger != nil {
+			return core.Result{Fault: faultOf(stranger), Fatal: t.halt(err)}
+		}
+		res := core.Result{Fault: core.Fault{Err: err}, Each: make([]core.Fault, len(errs))}
+		for i, err := range errs {
+			res.Each[i] = faultOf(err)
+		}
+		return res
 	}
 	if _, bare := err.(*BatchError); !bare { //nolint:errorlint // only a wrapped one is in doubt
 		t.log.WarnOnce("the processor returned an error that wraps an empty BatchError, which counts as success; if the call failed, return the error without it", "error", err)
@@ -151,25 +169,6 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 func faultOf(err error) core.Fault {
 	_, throttled := errors.AsType[*throttled](err)
 	return core.Fault{Err: err, Permanent: !throttled && IsPermanent(err), Throttled: throttled}
-}
-
-// attribute gives each message of runs the first error that names it, or none.
-func attribute(failures []namedError, runs []core.Run) ([]core.Fault, error) {
-	index := map[place]int{}
-	for p, offset := range core.Places(runs) {
-		index[place{p.Topic, int(p.ID), offset}] = len(index)
-	}
-	each := make([]core.Fault, len(index))
-	for _, f := range failures {
-		i, ok := index[f.place]
-		if !ok {
-			return nil, ordinary(fmt.Errorf("the BatchError names topic %q, partition %d, offset %d, which is not in the batch: %w", f.topic, f.partition, f.offset, f.err))
-		}
-		if each[i].Err == nil {
-			each[i] = faultOf(f.err)
-		}
-	}
-	return each, nil
 }
 
 func (w *Worker) backoff(b core.Backoff) event {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/logs"
+	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
@@ -22,7 +23,9 @@ type Worker struct {
 
 	events  chan event    // from the goroutines that the loop has started
 	changed chan struct{} // wakes the loop
-	paused  atomic.Bool   // as the core has it
+	// As the core has them.
+	paused    atomic.Bool
+	suspended atomic.Pointer[func(record.Partition) bool]
 
 	panics, deadLetters atomic.Int64
 
@@ -31,6 +34,7 @@ type Worker struct {
 	mu         sync.Mutex
 	core       *core.Core
 	tasks      map[*core.Batch]*task
+	seeks      map[*core.Seek]chan<- bool
 	deadline   time.Time // of the stop
 	cutoff     time.Time // of the calls, before the deadline
 	state      string
@@ -56,7 +60,7 @@ const maxReserve = time.Second
 // New returns a worker that has not started.
 func New(id int, cfg Config, member source.Member) *Worker {
 	w := &Worker{
-		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{},
+		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- bool{},
 		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
 	w.core = core.New(cfg.decisions(), cfg.Gate.Seat(w.wake))
@@ -106,14 +110,6 @@ func (w *Worker) Abort() {
 		for _, t := range w.tasks {
 			t.cancel()
 		}
-	})
-}
-
-// SetPaused stops or resumes the start of new batches.
-func (w *Worker) SetPaused(paused bool) {
-	w.steer(func() {
-		w.paused.Store(paused)
-		w.core.SetPaused(paused)
 	})
 }
 

@@ -34,8 +34,9 @@ type Offset struct {
 	Epoch int32
 }
 
-// ListOffsets returns the LogStart or LogEnd of partitions, with one request to
-// each leader at once. With stable, the end is where the oldest open transaction began.
+// ListOffsets returns the LogStart or LogEnd of partitions, or their first offsets from a time
+// in Unix milliseconds on, if they have any. It makes one request to each leader at once.
+// With stable, the end is where the oldest open transaction began.
 func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition, which int64, stable bool) (map[record.Partition]Offset, Failures) {
 	offsets, failures := map[record.Partition]Offset{}, Failures{}
 	if len(partitions) == 0 {
@@ -72,6 +73,8 @@ func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition,
 						failures[id] = Err(p.ErrorCode)
 					} else if p.Offset >= 0 {
 						offsets[id] = Offset{p.Offset, p.LeaderEpoch}
+						delete(failures, id)
+					} else if which >= 0 {
 						delete(failures, id)
 					}
 				}

@@ -16,6 +16,7 @@ const (
 	resting  state = iota // its time, and a processor
 	asking                // the length of its pause
 	limiting              // the limiter
+	accused               // the commit that blames its call: see crash.go
 	calling               // the processor's answer
 	givingUp              // the dead-letter function and the error handler
 	ending                // the hooks
@@ -49,20 +50,21 @@ type Batch struct {
 	cancelled bool      // the result of the step does not count
 	overdue   bool      // the step is taking far longer than usual
 	stalled   bool      // and has been announced so
-	pass      flow.Pass // while it is limiting or calling
+	pass      flow.Pass // of the call that it is making, or about to
 	inCall    int       // messages
 	age
 
-	attempts int // calls
-	retry    int // if positive, the attempt that failed: pause before the next call
-	refusals int // of its dead letters; if positive, pause before the next try
-	panics   int
-	bad      int    // messages that bisection has isolated
-	spentAt  uint64 // see dispatcher.spenders
-	givenUp  int
-	waived   bool // it panicked in default mode, and earns no commit of its own
-	cutShort bool
-	err      error // the last failure
+	attempts  int // calls
+	retry     int // if positive, the attempt that failed: pause before the next call
+	refusals  int // of its dead letters; if positive, pause before the next try
+	panics    int
+	bad       int    // messages that bisection has isolated
+	spentAt   uint64 // see dispatcher.spenders
+	givenUp   int
+	overLimit bool // its last call left messages that only the dead-letter limit keeps
+	waived    bool // it panicked in default mode, and earns no commit of its own
+	cutShort  bool
+	err       error // the last failure
 }
 
 // A part is what a batch has of one lease.
@@ -134,10 +136,11 @@ func (b *Batch) part(l *lease) *part {
 	return &b.parts[b.cursor]
 }
 
-// first returns the lease in whose name a resting batch waits for a processor.
+// first returns the lease in whose name a resting batch waits for a processor, or nil
+// if all are stopped.
 func (b *Batch) first() (best *lease) {
 	for _, p := range b.parts {
-		if p.live() && (best == nil || p.lease.before(best)) {
+		if p.live() && !p.lease.stopped() && (best == nil || p.lease.before(best)) {
 			best = p.lease
 		}
 	}
@@ -221,6 +224,9 @@ func (c *Core) Returned(now time.Time, b *Batch, res Result) {
 	c.seat.Leave(now, b.pass, b.outcome(now, res))
 	c.change(b, func() {
 		switch {
+		case res.Fatal:
+			b.err = res.Err
+			c.itemize(b)
 		case res.NotCalled || b.cancelled:
 			b.attempts -= count(res.NotCalled)
 			c.itemize(b)
@@ -261,6 +267,7 @@ func (c *Core) Rest(now time.Time, b *Batch, pause time.Duration) {
 }
 
 func (c *Core) rest(b *Batch, until time.Time) {
+	c.convict(b)
 	b.state, b.restUntil, c.resting = resting, until, append(c.resting, b)
 }
 

@@ -8,6 +8,7 @@
 // ledger.go has the argument that no commit passes an unsettled message.
 // intake.go shares out memory, dispatch.go calls and the window, and pass.go keeps
 // calls to what the sink takes. batch.go and verdict.go follow a batch until it is settled, and drain.go ends leases.
+// operate.go has pauses and seeks, and crash.go the hunt for a message that ends the process.
 package core
 
 import (
@@ -50,6 +51,9 @@ type Config struct {
 	MaxRetry     int // negative for no limit
 	MaxBad       int // 0 for no bisection
 	PanicAsError bool
+	// Finite has even a panic earn its commit, because no later one may come.
+	Finite     bool
+	CrashLimit int
 	// AwaitEnd keeps a batch's processor, and its last messages unsettled, from
 	// its End until Ended.
 	AwaitEnd bool
@@ -59,12 +63,12 @@ type Config struct {
 	Hash func(key []byte) uint64
 	// TooManyBad turns a permanent error into the ordinary one for a batch that is past MaxBad.
 	TooManyBad func(error) error
+	ErrCrashed error // for a message that has ended the process
 }
 
 // A Core is the state of one worker. It is not safe for concurrent use.
 type Core struct {
 	cfg    Config
-	paused bool
 	totals Totals
 
 	leases  []*lease // live ones, by topic and partition
@@ -77,6 +81,8 @@ type Core struct {
 	dispatcher
 	passage
 	ledger
+	operator
+	hunter
 	drain drain
 
 	batches []*Batch // those that are not over, oldest first
@@ -110,26 +116,25 @@ type Ready struct {
 	Ends     []End     // with Ended, if Config.AwaitEnd is set
 
 	Commit   []source.Position // answer with Committed
+	Sought   []*Seek           // that are over
 	Released *Released
 }
-
-// SetPaused stops or resumes the start of new batches.
-func (c *Core) SetPaused(paused bool) { c.paused = paused }
-
-// Paused reports what SetPaused was last given.
-func (c *Core) Paused() bool { return c.paused }
 
 // Advance makes every decision that the state allows. Its result is valid until
 // the next call.
 func (c *Core) Advance(now time.Time) *Ready {
 	c.wake, c.gate = time.Time{}, c.seat.State(now)
 	c.steerDrain(now)
+	c.steerSeeks(now)
+	c.steerTrial(now)
 	c.watch(now)
 	c.absorb()
+	c.acquit()
 	c.dispatch(now)
 	c.absorb()
 	c.commit(now)
 	c.finishDrain(now)
+	c.endSeeks(func(s *Seek) bool { return s.lease.ended })
 	c.excuse(now)
 	c.shed()
 	c.review()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/source"
 )
 
 const plenty = 1 << 20
@@ -30,6 +31,7 @@ func drawPlan(t *rapid.T) plan {
 		FlushInterval: 500 * time.Millisecond, StallTimeout: time.Minute, DrainTimeout: 3 * time.Second, CommitGrace: time.Second,
 		Limited: one("limiter", 0, 0, 1) == 1,
 	}}
+	p.CrashLimit, p.Flow.GiveUps, p.Flow.Per = one("crashes", 0, 0, 1), 2, time.Duration(one("dead-letter limit", 0, 0, 2))*time.Second
 	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
@@ -68,6 +70,12 @@ func (w *world) play(choice uint32) {
 		w.acknowledge(0)
 	case what < 54:
 		w.acknowledge(bits)
+	case what == 54:
+		w.suspend(bits & (bits >> 4))
+	case what == 55 && bits%2 == 0:
+		if s := w.core.Seek(w.now, w.stored[partition].Partition, int64(int(bits/2)%(len(w.Logs[partition])+1))); s != nil {
+			w.seeks = append(w.seeks, s)
+		}
 	case what < 59:
 		w.now = w.now.Add(time.Duration([]int{10, 300, 1100, 4000}[bits%4]) * time.Millisecond)
 	case what == 59:
@@ -92,20 +100,34 @@ func (w *world) play(choice uint32) {
 // settleDown answers everything, and lets time pass only when the core asks for
 // that, until the partitions from first on are committed to their ends.
 func (w *world) settleDown(guarantee string, first int, fault func(int, message) Fault) {
-	for range 2000 {
-		acted, behind := w.acknowledge(0), false
+	w.settleDownUnless(guarantee, first, fault, func() bool { return false }, nil)
+}
+
+func (w *world) caughtUp(first int) bool {
+	return len(w.core.seeks) == 0 && !slices.ContainsFunc(w.stored[first:], func(pos source.Position) bool { return pos.Offset < int64(len(w.Logs[pos.Partition.ID])) })
+}
+
+// settleDownUnless also ends when interrupted says so, and shows see each step that it answers.
+func (w *world) settleDownUnless(guarantee string, first int, fault func(int, message) Fault, interrupted func() bool, see func(*step)) {
+	for range 4000 {
+		if interrupted() {
+			return
+		}
+		acted := w.acknowledge(0)
 		for i, t := range w.tenures {
 			if !t.live && !w.draining {
 				w.open(i)
 				acted = true
 			}
 			acted = w.fetch(i, 7) || acted
-			behind = behind || i >= first && w.stored[i].Offset < int64(len(w.Logs[i]))
 		}
-		if !behind {
+		if w.caughtUp(first) {
 			return
 		}
 		if len(w.steps) > 0 {
+			if see != nil {
+				see(w.steps[0])
+			}
 			w.answer(0, Result{}, fault)
 		} else if at, ok := w.core.Deadline(); !acted && ok {
 			w.now = at
@@ -126,6 +148,7 @@ func run(p plan) *world {
 		w.play(choice * 0x9e3779b1) // rapid favours small numbers
 	}
 	w.core.SetPaused(false)
+	w.suspend(0)
 	w.advance()
 	w.settleDown("progress", 0, nil)
 	return w
@@ -304,4 +327,20 @@ func TestALossCancelsTheCallsOfALogThatWasReplaced(t *testing.T) {
 	w.core.Lose()
 	w.advance()
 	assert.True(t, w.steps[0].cancelled)
+}
+
+func TestAPausedPartitionHoldsOnlyItself(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		p := drawPlan(t)
+		p.Clamped, p.BufferBytes, p.Window = false, plenty, 4*p.Processors
+		w := newWorld(p)
+		for _, choice := range p.Choices[:40] {
+			if choice *= 0x9e3779b1; choice>>26 < 54 { // calls fail, and the partition is caught in their retries
+				w.play(choice)
+			}
+		}
+		w.suspend(1)
+		w.advance()
+		w.settleDown("isolation", 1, nil)
+	})
 }

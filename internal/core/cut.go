@@ -121,7 +121,7 @@ func (c *Core) cut(now time.Time, seed *lease, why reason) *Batch {
 	if c.cfg.ChunkBytes > 0 {
 		room.Bytes = c.cfg.ChunkBytes
 	}
-	if why == filled && !seed.leaving {
+	if why == filled && !seed.leaving && !seed.hunted {
 		taken, _ := seed.lanes.Cut(now)
 		b.add(seed, taken)
 	} else {

@@ -60,12 +60,17 @@ func (c *Core) step(now time.Time) bool {
 	if l == nil {
 		return false
 	}
+	if why != notYet && l.hunted {
+		c.arrest(now, c.cut(now, l, why))
+		return true
+	}
 	pass, ok := c.askGate(now, l)
 	if !ok {
 		return false
 	}
 	if why == notYet {
 		c.unrest(b)
+		b.sideline()
 	} else {
 		b = c.cut(now, l, why)
 	}
@@ -74,7 +79,7 @@ func (c *Core) step(now time.Time) bool {
 }
 
 func (c *Core) countRival(l *lease) {
-	rival := !l.ended && (l.lagging && !l.leaving || len(l.inbox) > 0 || l.lanes.Len() > 0)
+	rival := !l.ended && !l.stopped() && (l.lagging && !l.leaving || len(l.inbox) > 0 || l.lanes.Len() > 0)
 	c.rivals += count(rival) - count(l.rival)
 	l.rival = rival
 }
@@ -93,7 +98,7 @@ func (c *Core) spends(b *Batch) bool { return b.spentAt == c.successes+1 }
 // mayProbe reports whether a call may start for a batch that is not a spender.
 func (c *Core) mayProbe() bool {
 	return !c.outage() || !slices.ContainsFunc(c.batches, func(b *Batch) bool {
-		return (b.state == limiting || b.state == calling) && !c.spends(b) && !b.overdue && !b.cancelled
+		return b.state >= limiting && b.state <= calling && !c.spends(b) && !b.overdue && !b.cancelled
 	})
 }
 
@@ -108,6 +113,10 @@ func (c *Core) mayCall(now time.Time, l *lease) bool {
 		reach = width
 	}
 	switch {
+	case l.stopped():
+		return false
+	case l.hunted:
+		return c.mayTry(now, l)
 	case l.failing:
 		return l.running < max(1, width/len(c.leases))
 	case l.running < min(reach, width-(rivals-1)):
@@ -127,7 +136,7 @@ func (c *Core) nextResting(now time.Time, mayProbe bool) (best *Batch) {
 		if len(b.giveUp) > 0 {
 			return b
 		}
-		if l := b.first(); (mayProbe || c.spends(b)) && c.mayCall(now, l) && (best == nil || l.before(best.first())) {
+		if l := b.first(); l != nil && (mayProbe || c.spends(b)) && c.mayCall(now, l) && (best == nil || l.before(best.first())) {
 			best = b
 		}
 	}
@@ -141,11 +150,13 @@ func (l *lease) before(other *lease) bool {
 
 // mayBegin reports whether l may be in one more batch, the window aside.
 func (c *Core) mayBegin(now time.Time, l *lease) bool {
-	most := c.cfg.Processors                      // so with one processor, no message overtakes another
-	if l.failing && c.cfg.Order != resume.ByKey { // there, it may be only some keys that fail
+	most := c.cfg.Processors // so with one processor, no message overtakes another
+	if l.hunted {
+		most = 1
+	} else if l.failing && c.cfg.Order != resume.ByKey { // there, it may be only some keys that fail
 		most = min(most, max(2, most/len(c.leases)))
 	}
-	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now) && !c.drain.shut) && c.mayCall(now, l)
+	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now) && !c.drain.shut && !l.hunted) && c.mayCall(now, l)
 }
 
 // hasSlot reports whether l may take a slot of the window. Beside other leases,

@@ -96,7 +96,7 @@ func (b *Batch) leaving() bool {
 func (c *Core) cancelLeaving() (n int) {
 	for _, b := range c.batches {
 		if b.hasProcessor() && !b.cancelled && b.leaving() {
-			n += count(b.state != limiting)
+			n += count(b.state >= calling)
 			c.cancel(b)
 		}
 	}
@@ -127,7 +127,7 @@ func (c *Core) steerDrain(now time.Time) {
 		}
 	}
 	b := c.limiting
-	d.shut = d.shut || !c.gate.HoldUntil.IsZero() || b != nil && c.due(now, d.waitsFor(b).Add(limiterPatience-d.limited))
+	d.shut = d.shut || c.gate.Halted || !c.gate.HoldUntil.IsZero() || b != nil && c.due(now, d.waitsFor(b).Add(limiterPatience-d.limited))
 	if d.shut && b != nil && !b.cancelled && b.leaving() {
 		c.cancel(b)
 	}
@@ -154,7 +154,7 @@ func (c *Core) pruneIdle() {
 // holds, so no commit passes them.
 func (c *Core) prune(b *Batch) {
 	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || c.drain.shut && len(b.giveUp) == 0 || b.attempts == 0 && c.paused
-	gone := func(l *lease) bool { return l.ended || l.leaving && waits }
+	gone := func(l *lease) bool { return l.ended || l.leaving && (waits || l.stopped() || l.hunted) }
 	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && gone(p.lease) }) || len(b.pieces)+len(b.giveUp) == 0 {
 		return
 	}
@@ -195,12 +195,16 @@ func (c *Core) finishDrain(now time.Time) {
 		if !l.leaving {
 			continue
 		}
-		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || d.timedOut || d.shut || !c.hasTime(now)) {
+		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || l.stopped() || l.hunted || d.timedOut || d.shut || !c.hasTime(now)) {
 			c.dropUndispatched(l)
 		}
 		working, committing = working || l.lanes.Len() > 0, committing || !l.quiet() && !l.forsaken
 	}
 	working = working || slices.ContainsFunc(c.batches, func(b *Batch) bool { return !b.cancelled && b.leaving() })
+	if !working && c.closeTrails() {
+		committing = true
+		c.wakeAt(now)
+	}
 	if !working && !committing || !d.deadline.IsZero() && c.due(now, d.deadline) {
 		c.release(false, func(l *lease) bool { return !l.quiet() })
 	}

@@ -81,7 +81,7 @@ func (c *Core) ask(l *lease) {
 		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next, TopicID: l.topicID, Epoch: l.epochs.Before(l.next)}
 	}
 	d.Held = l.troubled()
-	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0)
+	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0) && !l.stopped()
 	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
 	if d != l.demand {
 		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
@@ -275,13 +275,18 @@ func (c *Core) shed() {
 		if !l.troubled() || l.shed || l.stream == 0 || l.bytes <= c.cfg.BufferBytes/len(c.leases) {
 			continue
 		}
-		next := l.next
-		c.dropInbox(l)
-		if c.dropWaiting(l, l.top); l.next < next {
-			c.streams++
-			l.stream, l.lagging = c.streams, true
-			l.finished.rewind(l.next)
-		}
+		c.rewind(l)
 		l.shed = true
+	}
+}
+
+// rewind gives back what l has received above all that it has dispatched.
+func (c *Core) rewind(l *lease) {
+	next := l.next
+	c.dropInbox(l)
+	if c.dropWaiting(l, l.top); l.next < next && l.stream != 0 {
+		c.streams++
+		l.stream, l.lagging = c.streams, true
+		l.finished.rewind(l.next)
 	}
 }

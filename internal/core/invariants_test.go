@@ -9,8 +9,8 @@ import (
 )
 
 func (w *world) checkCall(call Call, s *step) {
-	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.Paused() && !w.Limited {
-		broken("batches", "a call has %d messages; paused: %v", n, w.core.Paused())
+	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.paused && !w.Limited {
+		broken("batches", "a call has %d messages; paused: %v", n, w.core.paused)
 	}
 	if w.now.Before(w.heldUntil) && !w.Limited { // after a permit, the edge looks again
 		broken("bounds", "a call starts during a hold")
@@ -19,12 +19,15 @@ func (w *world) checkCall(call Call, s *step) {
 	for _, other := range w.steps {
 		calls += count(other.state == calling || other.state == givingUp)
 	}
-	if calls > w.Processors {
+	if calls > w.Processors || call.Batch.pass.Alone && w.calls(first.id.ID) > 1 {
 		broken("bounds", "%d calls at once", calls)
 	}
 	for _, m := range s.messages {
 		if w.Scope == PerTopic && m.id.Topic != first.id.Topic || w.Scope == PerPartition && m.id != first.id {
 			broken("batches", "%v shares a batch with %v", m.id, first.id)
+		}
+		if w.suspended>>m.id.ID&1 == 1 && !w.Limited && !call.Batch.pass.Alone { // likewise
+			broken("batches", "%v is paused", m.id)
 		}
 		m.begun[m.offset] = true
 		l, ordered := m.lane(w.Order)
@@ -61,7 +64,7 @@ func (w *world) checkCommit(positions []source.Position) {
 		if !t.live || pos.Offset < t.sent || slices.Contains(w.senders, t) {
 			broken("no regression", "the commit %v follows one of %d; its lease is live: %v", pos, t.sent, t.live)
 		}
-		payload, _ := resume.Decode(t.id.Topic, t.id.ID, pos.Metadata)
+		payload := ranges(pos)
 		for offset, settled := range t.settled {
 			if !settled && (int64(offset) < pos.Offset || payload.Settled.Contains(int64(offset))) {
 				broken("no loss", "the commit %v passes or lists offset %d, which is not settled", pos, offset)
@@ -84,7 +87,7 @@ func (w *world) checkState() {
 		if l.leaving { // it drops messages
 			continue
 		}
-		if w.Clamped && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
+		if w.Clamped && w.CrashLimit == 0 && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
 			broken("bounds", "clamped mode has the holds %v", l.holds)
 		}
 		w.checkPlaces(l, t)

@@ -18,12 +18,13 @@ import (
 //
 // committed ≤ due = min(released, the lowest hold) ≤ frontier.
 type lease struct {
-	id      record.Partition
-	topicID record.TopicID
-	epochs  record.Epochs // from due on
-	lanes   *lanes
-	leaving bool // it is being drained
-	ended   bool
+	id                 record.Partition
+	topicID            record.TopicID
+	epochs             record.Epochs // from due on
+	lanes              *lanes
+	leaving            bool // it is being drained
+	ended              bool
+	suspended, seeking bool // see operate.go
 
 	// What has been fetched (intake.go).
 	demand  source.Demand // as last asked
@@ -68,6 +69,7 @@ type lease struct {
 	forsaken    bool      // the broker has refused its commit during the drain
 
 	finished *finished // nil without SkipFinished
+	suspicion
 }
 
 // lanes has a partition's admitted messages, and knows which of its lanes are
@@ -81,7 +83,7 @@ type lanes struct {
 
 // troubled reports whether l may keep what it is given for a long time.
 func (l *lease) troubled() bool {
-	return l.troubles > 0 || l.lanes.hung > 0 || l.commitFault.Err != nil
+	return l.troubles > 0 || l.lanes.hung > 0 || l.commitFault.Err != nil || l.stopped() || l.hunted
 }
 
 // cover notes that the offsets of span are dispatched or need no work.
@@ -100,6 +102,10 @@ func (c *Core) Open(now time.Time, start source.Start) {
 	l := c.open(start.Position)
 	if start.Unsure {
 		c.doubt(now, l)
+	}
+	var trail resume.Trail
+	if trail, start.Metadata = resume.CutTrail(l.id.Topic, l.id.ID, start.Metadata); c.cfg.CrashLimit > 0 {
+		c.suspect(now, l, start, trail)
 	}
 	if l.finished != nil && start.Metadata != "" {
 		err := l.finished.inherit(start)
@@ -130,7 +136,7 @@ func (c *Core) open(pos source.Position) *lease {
 	c.streams++
 	l := &lease{id: id, lanes: c.lanes[id], stream: c.streams, next: offset, frontier: offset, released: offset, due: offset, committed: offset}
 	l.topicID, l.epochs = pos.TopicID, record.EpochsBefore(pos.Epoch)
-	if c.cfg.SkipFinished {
+	if l.suspended = c.suspended != nil && c.suspended(id); c.cfg.SkipFinished {
 		l.finished = &finished{order: c.cfg.Order}
 	}
 	i, _ := slices.BinarySearchFunc(c.leases, l, byPartition)
@@ -148,11 +154,17 @@ func (c *Core) reopen(now time.Time, l *lease, pos source.Position) {
 	if c.absorb(); l.due < pos.Offset {
 		pos.Offset, pos.Epoch = l.due, l.epochs.Before(l.due)
 	}
+	c.replace(now, l, pos)
+}
+
+// replace ends l, and returns a lease that is pinned at pos.
+func (c *Core) replace(now time.Time, l *lease, pos source.Position) *lease {
 	c.end(l)
 	successor := c.open(pos)
 	if c.pin(successor); l.sending || now.Before(l.unsureUntil) { // an old position may yet land
 		c.doubt(now, successor)
 	}
+	return successor
 }
 
 func byPartition(a, b *lease) int { return a.id.Compare(b.id) }

@@ -202,11 +202,11 @@ func (c *Core) commit(now time.Time) {
 		c.reassert(now)
 	}
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
-	gap := c.cfg.CommitInterval
+	gap, pinning := c.cfg.CommitInterval, slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
 	switch {
-	case c.drain.begun:
+	case c.drain.begun, c.trial.lease != nil, pinning && (c.cfg.CrashLimit > 0 || len(c.seeks) > 0):
 		gap = 0
-	case !c.cfg.Eager && 2*len(c.window) < c.cfg.Window && !slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning }):
+	case !c.cfg.Eager && 2*len(c.window) < c.cfg.Window && !pinning:
 		gap = max(gap, tick)
 	}
 	if len(c.dirty) == 0 || !c.due(now, c.lastSent.Add(gap)) {
@@ -221,7 +221,7 @@ func (c *Core) commit(now time.Time) {
 		c.inFlight = append(c.inFlight, commitEntry{l, l.due, l.pinning})
 		l.epochs.Forget(l.due)
 		c.ready.Commit = append(c.ready.Commit, source.Position{
-			Partition: l.id, TopicID: l.topicID, Offset: l.due, Epoch: l.epochs.Before(l.due), Metadata: l.finished.encode(l.id, l.due, l.epochs),
+			Partition: l.id, TopicID: l.topicID, Offset: l.due, Epoch: l.epochs.Before(l.due), Metadata: c.will(l) + l.finished.encode(l.id, l.due, l.epochs),
 		})
 		return true
 	})

@@ -33,7 +33,7 @@ func (c *Core) askGate(now time.Time, l *lease) (pass flow.Pass, ok bool) {
 	if c.limiting != nil {
 		return pass, false
 	}
-	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled()})
+	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled(), Alone: l.hunted})
 	if c.gated = !ok; c.gated {
 		c.wakeAt(c.seat.State(now).HoldUntil)
 	}
@@ -51,11 +51,19 @@ func (b *Batch) next() []Run {
 // start gives b a processor for its next call.
 func (c *Core) start(now time.Time, b *Batch, pass flow.Pass) {
 	if b.pass = pass; !c.cfg.Limited {
-		c.call(now, b)
+		c.permitted(now, b)
 		return
 	}
 	c.take(now, b, limiting)
 	c.limiting, c.ready.Permits = b, append(c.ready.Permits, Permit{b, Count(b.next())})
+}
+
+func (c *Core) permitted(now time.Time, b *Batch) {
+	if b.pass.Alone {
+		c.accuse(now, b)
+	} else {
+		c.call(now, b)
+	}
 }
 
 func (c *Core) call(now time.Time, b *Batch) {
@@ -73,20 +81,28 @@ func (c *Core) Permitted(now time.Time, b *Batch) {
 	}
 	c.change(b, func() {
 		if !b.cancelled && !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease.ended }) {
-			c.call(now, b)
+			c.permitted(now, b)
 			return
 		}
-		c.seat.Leave(now, b.pass, flow.Outcome{})
-		c.itemize(b)
-		c.proceed(now, b)
+		if b.pass.Alone {
+			c.seat.Share()
+		}
+		c.abandon(now, b)
 	})
+}
+
+// abandon gives back the pass of a call that will not be made.
+func (c *Core) abandon(now time.Time, b *Batch) {
+	c.seat.Leave(now, b.pass, flow.Outcome{})
+	c.itemize(b)
+	c.proceed(now, b)
 }
 
 // outcome says what a call has shown of the sink.
 func (b *Batch) outcome(now time.Time, res Result) flow.Outcome {
 	o := flow.Outcome{Answer: flow.Failed, Messages: b.inCall, Took: now.Sub(b.since), Hold: res.Hold}
 	switch {
-	case res.NotCalled, b.cancelled:
+	case res.NotCalled, res.Fatal, b.cancelled:
 		o.Answer = flow.Nothing
 	case res.Err == nil:
 		o.Answer = flow.Taken
@@ -124,9 +140,9 @@ func (b *Batch) worked(now time.Time) time.Duration {
 	return earliest(b.excusedSince, now).Sub(b.Started) - b.excused
 }
 
-// excuse stops the clocks of the resting batches that only the limiter keeps from their calls.
+// excuse stops the clocks of the resting batches that only a pause or the limiter keeps from their calls.
 func (c *Core) excuse(now time.Time) {
 	for _, b := range c.resting {
-		b.excuse(now, c.limiting != nil && !now.Before(b.restUntil))
+		b.excuse(now, b.first() == nil || c.limiting != nil && !now.Before(b.restUntil))
 	}
 }

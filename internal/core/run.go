@@ -19,6 +19,9 @@ type Run struct {
 // Len returns the number of records.
 func (r Run) Len() int { return r.to - r.from }
 
+// Partition returns that of the records.
+func (r Run) Partition() record.Partition { return r.block.Partition }
+
 func (r Run) first() int64      { return r.block.Offset(r.from) }
 func (r Run) last() int64       { return r.block.Offset(r.to - 1) }
 func (r Run) cover() spans.Span { return r.block.Cover(r.from, r.to) }

@@ -22,6 +22,7 @@ type Result struct {
 	Each      []Fault
 	Hold      time.Duration // if it, or any of Each, is Throttled
 	Panicked  bool
+	Fatal     bool // it settles nothing, and the gate has been halted
 	NotCalled bool // a pause or a cancellation came first
 }
 
@@ -45,33 +46,36 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 	}
 	unhandled := res.Panicked && !c.cfg.PanicAsError
 	if res.Err != nil {
-		b.err, b.waived = res.Err, b.waived || unhandled && !c.cfg.Eager
+		b.err, b.waived = res.Err, b.waived || unhandled && !c.cfg.Eager && !c.cfg.Finite
 		if !c.cfg.Clamped {
 			c.setAside(b)
 		}
 	}
 	c.weigh(now, b, piece)
-	b.pieces = b.pieces[1:]
+	b.pieces, b.overLimit = b.pieces[1:], false
 
 	switch bisect := res.Each == nil && res.Permanent && c.cfg.MaxBad > 0; {
 	case unhandled && !c.cfg.Eager:
-		b.giveUp = piece
+		for i := range piece {
+			piece[i].Permanent = true
+		}
+		c.sift(now, b, piece)
 	case unhandled:
 		c.spend(b)
 		b.panics++
 		b.pieces, b.retry = slices.Insert(b.pieces, 0, piece), b.panics
 	case !bisect:
-		c.sift(b, piece)
+		c.sift(now, b, piece)
 	case b.bad == c.cfg.MaxBad:
 		rest := slices.Concat(slices.Insert(b.pieces, 0, piece)...)
 		b.pieces, b.err = nil, c.cfg.TooManyBad(res.Err)
 		for i := range rest {
 			rest[i].Fault = Fault{Err: b.err}
 		}
-		c.sift(b, rest)
+		c.sift(now, b, rest)
 	case len(piece) == 1:
-		b.bad++
-		c.sift(b, piece)
+		c.sift(now, b, piece)
+		b.bad += len(b.giveUp)
 	default:
 		half := len(piece) / 2
 		b.pieces = slices.Insert(b.pieces, 0, piece[:half:half], piece[half:])
@@ -113,7 +117,7 @@ func (c *Core) spend(b *Batch) bool {
 
 // sift sorts a piece by its items' faults. Once a message of a lane has failed,
 // the later ones run again after it, and none is given up on before its turn.
-func (c *Core) sift(b *Batch, piece []item) {
+func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 	var (
 		again            []item
 		failed, unsolved = map[laneID]bool{}, map[laneID]bool{}
@@ -127,7 +131,11 @@ func (c *Core) sift(b *Batch, piece []item) {
 		}
 		if it.Err != nil && !it.Throttled {
 			it.failures += count(counts)
-			if hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry; !hopeless && counts {
+			hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry
+			if hopeless && !unsolved[id] && !c.seat.GiveUp(now) {
+				hopeless, b.overLimit = false, true
+			}
+			if !hopeless && counts {
 				b.retry = max(b.retry, it.failures)
 			} else if !hopeless {
 				b.retry = b.attempts // so that probes back off too

@@ -67,6 +67,7 @@ const (
 	Retrying     Cause = "retrying"
 	SlowCall     Cause = "slow_call"
 	DeadLetters  Cause = "dead_letters"
+	OverLimit    Cause = "dead_letter_limit"
 	CommitFailed Cause = "commit_failed"
 )
 
@@ -128,13 +129,15 @@ func (c *Core) eachHeld(now time.Time, yield func(*lease, Held)) {
 		switch {
 		case b.refusals > 0:
 			cause = DeadLetters
+		case b.overLimit:
+			cause = OverLimit
 		case b.overdue && now.Sub(b.since) >= heldAge:
 			cause = SlowCall
 		case b.err == nil || now.Sub(b.Started) < asideAge:
 			continue
 		}
 		for _, p := range b.parts {
-			if l := p.lease; p.live() && !l.ended {
+			if l := p.lease; p.live() && !l.ended && (!l.suspended || cause == SlowCall) {
 				yield(l, Held{l.id, l.due, b.Started, cause, b.err})
 			}
 		}
@@ -154,6 +157,7 @@ type View struct {
 	WindowUsed, Bytes int
 	Oldest            *BatchView
 	Stalled           *BatchView  // the oldest that has been at work for StallTimeout
+	OverLimit         *BatchView  // the oldest that the dead-letter limit holds
 	Leases            []LeaseView // by topic and partition
 }
 
@@ -169,6 +173,7 @@ type BatchView struct {
 type LeaseView struct {
 	Partition record.Partition
 	Committed int64
+	Suspended bool
 	Held      *Held
 	Commit    source.Fault
 }
@@ -178,16 +183,17 @@ func (b *Batch) view() BatchView { return BatchView{b, b.attempts, b.cancelled, 
 // View changes nothing.
 func (c *Core) View(now time.Time) View {
 	v := View{Totals: c.totals, Paused: c.paused, Running: len(c.batches), WindowUsed: len(c.window), Bytes: c.bytes}
-	if len(c.batches) > 0 {
-		oldest := c.batches[0].view()
-		v.Oldest = &oldest
+	oldest := func(chosen func(*Batch) bool) *BatchView {
+		if i := slices.IndexFunc(c.batches, chosen); i >= 0 {
+			return new(c.batches[i].view())
+		}
+		return nil
 	}
-	if i := slices.IndexFunc(c.batches, func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout }); i >= 0 {
-		stalled := c.batches[i].view()
-		v.Stalled = &stalled
-	}
+	v.Oldest = oldest(func(*Batch) bool { return true })
+	v.Stalled = oldest(func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout })
+	v.OverLimit = oldest(func(b *Batch) bool { return b.overLimit })
 	for _, l := range c.leases {
-		v.Leases = append(v.Leases, LeaseView{Partition: l.id, Committed: l.committed, Commit: l.commitFault})
+		v.Leases = append(v.Leases, LeaseView{Partition: l.id, Committed: l.committed, Suspended: l.suspended, Commit: l.commitFault})
 	}
 	c.eachHeld(now, func(l *lease, h Held) {
 		if i, _ := slices.BinarySearchFunc(c.leases, l, byPartition); v.Leases[i].Held == nil {

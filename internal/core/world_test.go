@@ -71,14 +71,16 @@ type world struct {
 	senders   []*tenure
 	draining  bool
 	heldUntil time.Time
-	effects   uint32 // a checksum of them all
+	suspended uint32  // a bit for each partition
+	seeks     []*Seek // that have yet to replace a tenure
+	effects   uint32  // a checksum of them all
 	decoder   *record.Decoder
 }
 
 func newWorld(p plan) *world {
 	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
 	p.TooManyBad = func(err error) error { return err }
-	p.Flow.Ceiling = p.Processors
+	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
 	w := &world{plan: p, core: New(p.Config, flow.New(p.Flow).Seat(func() {})), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
 	for i := range p.Logs {
 		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
@@ -97,21 +99,33 @@ func (w *world) note(numbers ...int64) {
 	}
 }
 
-// begin starts a tenure from what is stored, which it may skip as an earlier one's work.
-func (w *world) begin(i int) {
-	pos, before := w.stored[i], w.tenures[i]
+// begin starts a tenure from a position, whose ranges it may skip as an earlier one's work.
+func (w *world) begin(pos source.Position) {
+	i := pos.Partition.ID
+	before := w.tenures[i]
 	t := &tenure{id: pos.Partition, log: w.Logs[i], live: true, sent: pos.Offset, committed: pos.Offset}
 	t.settled, t.begun = make([]bool, len(t.log)), make([]bool, len(t.log))
-	payload, _ := resume.Decode(t.id.Topic, t.id.ID, pos.Metadata)
+	payload := ranges(pos)
 	for offset, key := range t.log {
 		t.settled[offset] = key == ' ' || int64(offset) < pos.Offset || payload.Settled.Contains(int64(offset))
 	}
 	before.live, w.tenures[i] = false, t
 }
 
+func ranges(pos source.Position) resume.Payload {
+	_, rest := resume.CutTrail(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	payload, _ := resume.Decode(pos.Partition.Topic, pos.Partition.ID, rest)
+	return payload
+}
+
+func (w *world) suspend(partitions uint32) {
+	w.suspended = partitions
+	w.core.Suspend(func(p record.Partition) bool { return partitions>>p.ID&1 == 1 })
+}
+
 func (w *world) open(i int) {
 	if !w.tenures[i].live && !w.draining {
-		w.begin(i)
+		w.begin(w.stored[i])
 		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i]))})
 	}
 }
@@ -120,7 +134,7 @@ func (w *world) open(i int) {
 func (w *world) reset(i int) {
 	if t := w.tenures[i]; t.live && t.demand.Stream != 0 && w.commit == nil {
 		w.stored[i] = source.Position{Partition: t.id}
-		w.begin(i)
+		w.begin(w.stored[i])
 		w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.demand.Stream, Reset: true})
 	}
 }
@@ -231,6 +245,17 @@ func (w *world) acknowledge(refuse uint32) bool {
 // advance takes the core's effects, and checks each as it comes.
 func (w *world) advance() {
 	ready := w.core.Advance(w.now)
+	w.seeks = slices.DeleteFunc(w.seeks, func(s *Seek) bool {
+		if s.moved {
+			w.begin(source.Position{Partition: s.lease.id, Offset: s.offset})
+		}
+		return s.moved
+	})
+	for _, s := range ready.Sought {
+		if s.Stored && w.stored[s.lease.id.ID].Offset != s.offset {
+			broken("no loss", "the seek to %d has returned with %v stored", s.offset, w.stored)
+		}
+	}
 	for _, s := range w.steps {
 		s.cancelled = s.cancelled || slices.Contains(ready.Cancels, s.batch)
 	}

@@ -32,6 +32,7 @@ type Gate struct {
 	running, hung int
 	alone         bool // a call has the consumer to itself
 
+	halted    bool
 	holdUntil time.Time
 	held      time.Duration // in all, up to holdUntil
 	// ramp caps the calls after a setback. Each call that the sink then takes raises it by
@@ -140,7 +141,7 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 		s.turns++
 		s.turn = s.turns
 	}
-	if now.Before(s.holdUntil) {
+	if s.halted || now.Before(s.holdUntil) {
 		return Pass{}, false
 	}
 	room := s.room(r)
@@ -246,12 +247,19 @@ func (g *Gate) Hold(now time.Time, d time.Duration) {
 	g.hold(now, d)
 }
 
+// Halt lets no call start ever again.
+func (g *Gate) Halt() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.halted = true
+}
+
 // Holding reports whether no call may start. It reads the clock only if there has been a hold.
 func (g *Gate) Holding(now func() time.Time) bool {
 	g.mu.Lock()
-	until := g.holdUntil
+	halted, until := g.halted, g.holdUntil
 	g.mu.Unlock()
-	return !until.IsZero() && now().Before(until)
+	return halted || !until.IsZero() && now().Before(until)
 }
 
 func (g *Gate) hold(now time.Time, d time.Duration) {
@@ -276,6 +284,8 @@ type State struct {
 	Limit       int           // on calls at once
 	HoldUntil   time.Time     // zero unless calls are held
 	Held        time.Duration // so far
+	Halted      bool
+	Hung        int // calls
 	Convictions int
 }
 
@@ -283,7 +293,7 @@ type State struct {
 func (g *Gate) State(now time.Time) State {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	s := State{Limit: g.limit(), Held: g.held, Convictions: g.convictions}
+	s := State{Limit: g.limit(), Held: g.held, Halted: g.halted, Hung: g.hung, Convictions: g.convictions}
 	if now.Before(g.holdUntil) {
 		s.HoldUntil, s.Held = g.holdUntil, g.held-g.holdUntil.Sub(now)
 	}

@@ -35,7 +35,7 @@ func (g *Gate) GiveUp(now time.Time) bool {
 	return true
 }
 
-// Convict says that a message that ended the process has been given up on.
+// Convict says that a message that ended the process has been found.
 func (g *Gate) Convict() {
 	g.mu.Lock()
 	defer g.mu.Unlock()

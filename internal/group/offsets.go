@@ -134,7 +134,7 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 	if errors.Is(err, kafka.OffsetMetadataTooLarge) && longest > 0 {
 		limit = 1 << bits.Len(uint(longest-1)) >> 1 // the next lower power of two
 		m.metadataLimit.Store(int32(limit))
-		m.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", limit)
+		m.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, and CrashLimit needs 64 bytes, until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", limit)
 		return s.commit(ctx, generation, positions)
 	}
 	return codes, err

@@ -1,4 +1,4 @@
-// Package resume is the codec of the commit metadata that SkipFinished stores.
+// Package resume is the codec of the commit metadata that SkipFinished and CrashLimit store.
 // docs/skip-finished.md specifies the format; stored payloads must stay readable.
 package resume
 
@@ -59,13 +59,18 @@ func Encode(topic string, partition int32, p Payload) string {
 	return encode(topic, partition, p, MaxLen)
 }
 
-// Shrink returns what Encode gave within a lower limit.
+// Shrink returns a trail and what Encode gave, within a limit.
 func Shrink(topic string, partition int32, metadata string, limit int) string {
 	if len(metadata) <= limit {
 		return metadata
 	}
-	p, _ := Decode(topic, partition, metadata) // on an error it is empty, and so is the result
-	return encode(topic, partition, p, limit)
+	_, rest := CutTrail(topic, partition, metadata)
+	trail := strings.TrimSuffix(metadata, rest)
+	if len(trail) > limit {
+		return ""
+	}
+	p, _ := Decode(topic, partition, rest) // on an error it is empty, and so is its encoding
+	return trail + encode(topic, partition, p, limit-len(trail))
 }
 
 func encode(topic string, partition int32, p Payload, limit int) string {
@@ -88,10 +93,23 @@ func encode(topic string, partition int32, p Payload, limit int) string {
 	if end < p.Base {
 		return ""
 	}
-	return prefix + base64.RawStdEncoding.EncodeToString(binary.BigEndian.AppendUint32(w.data, checksum(topic, partition, w.data)))
+	return prefix + seal(topic, partition, w.data)
 }
 
-// Decode reads the metadata of a partition.
+func seal(topic string, partition int32, data []byte) string {
+	return base64.RawStdEncoding.EncodeToString(binary.BigEndian.AppendUint32(data, checksum(topic, partition, data)))
+}
+
+func unseal(topic string, partition int32, text string) (data []byte, sound bool) {
+	data, err := base64.RawStdEncoding.Strict().DecodeString(text)
+	end := len(data) - crcLen
+	if err != nil || end < 1 || binary.BigEndian.Uint32(data[end:]) != checksum(topic, partition, data[:end]) {
+		return nil, false
+	}
+	return data[:end], true
+}
+
+// Decode reads the metadata of a partition that CutTrail has left.
 func Decode(topic string, partition int32, metadata string) (Payload, error) {
 	text, ok := strings.CutPrefix(metadata, prefix)
 	switch {
@@ -100,12 +118,11 @@ func Decode(topic string, partition int32, metadata string) (Payload, error) {
 	case !ok:
 		return Payload{}, ErrVersion
 	}
-	data, err := base64.RawStdEncoding.Strict().DecodeString(text)
-	end := len(data) - crcLen
-	if err != nil || end < 1 || binary.BigEndian.Uint32(data[end:]) != checksum(topic, partition, data[:end]) {
+	data, ok := unseal(topic, partition, text)
+	if !ok {
 		return Payload{}, ErrDamaged
 	}
-	p, ok := parse(data[:end])
+	p, ok := parse(data)
 	if !ok {
 		return Payload{}, ErrDamaged
 	}

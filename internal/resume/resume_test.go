@@ -91,6 +91,10 @@ func FuzzDecode(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		text := prefix + base64.RawStdEncoding.EncodeToString(binary.BigEndian.AppendUint32(data[:len(data):len(data)], checksum("t", 0, data)))
+		if trail, rest := CutTrail("t", 0, trailPrefix+text[len(prefix):]+";"); rest == "" {
+			again, _ := CutTrail("t", 0, trail.Encode("t", 0))
+			require.Equal(t, trail, again)
+		}
 		p, err := Decode("t", 0, text)
 		if err != nil {
 			return
@@ -106,4 +110,21 @@ func FuzzDecode(f *testing.F) {
 			require.Equal(t, p, again)
 		}
 	})
+}
+
+func TestATrailGoesBeforeTheRangesAndOutlastsThem(t *testing.T) {
+	const stored, ranges = "kqbatch:2:A7wF/QQB7DslZQ;", "kqbatch:1:AGQGFgB9AAzKVM8"
+	trail := Trail{Crashes: 3, Until: 700, Suspect: 637, Strikes: 1}
+	require.Equal(t, stored, trail.Encode("orders", 7))
+	got, rest := CutTrail("orders", 7, stored+ranges)
+	assert.Equal(t, trail, got)
+	assert.Equal(t, ranges, rest)
+	assert.Equal(t, stored, Shrink("orders", 7, stored+ranges, len(stored)+20))
+	assert.Empty(t, Shrink("orders", 7, stored+ranges, len(stored)-1))
+
+	for partition, metadata := range map[int32]string{8: stored, 7: ranges} {
+		got, rest = CutTrail("orders", partition, metadata)
+		assert.Zero(t, got)
+		assert.Equal(t, metadata, rest)
+	}
 }

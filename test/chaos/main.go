@@ -42,6 +42,7 @@ type options struct {
 	duration, stuck                   time.Duration
 	messages                          int
 	kills, brokerKills, freezes, cuts int
+	crashLimit                        int
 	mode, skip                        string
 	ordering                          kqbatch.Ordering
 	protocol                          string
@@ -57,6 +58,7 @@ func parse() (o options, err error) {
 	flag.IntVar(&o.brokerKills, "broker-kills", 10, "broker SIGKILLs: a partition's leader and the coordinator in turn")
 	flag.IntVar(&o.freezes, "freezes", 15, "consumer SIGSTOPs, each past the session timeout")
 	flag.IntVar(&o.cuts, "cuts", 40, "cuts of a consumer's connections")
+	flag.IntVar(&o.crashLimit, "crash-limit", 2, "CrashLimit, which must convict nothing")
 	flag.StringVar(&o.mode, "mode", "mixed", "ordered, default, clamped or mixed")
 	flag.StringVar(&o.skip, "skip", "mixed", "SkipFinished: on, off or mixed")
 	flag.StringVar(&o.protocol, "rebalance", "eager", "eager, cooperative or server-side")
@@ -105,6 +107,7 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("regressions:    %d, and %d commits that landed late\n", report.Violations[check.NoRegression], report.LateCommits)
 	fmt.Printf("order:          %d out of order, %d overlapping\n", report.Violations[check.LaneOrder], report.Violations[check.LaneOverlap])
 	fmt.Printf("isolation:      %d of %d messages were held back by a stuck partition\n", report.Violations[check.Isolation], report.Isolated)
+	fmt.Printf("convicted:      %d, with a CrashLimit of %d\n", len(report.Convicted), r.crashLimit)
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
 	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
 	fmt.Printf("longest stall:  %v, of any one partition\n", report.LongestStall.Round(100*time.Millisecond))

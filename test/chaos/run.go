@@ -70,7 +70,9 @@ func run(ctx context.Context, o options) (err error) {
 	err = r.play(ctx)
 	r.farm.Close()
 	report := r.history.Check(r.rules())
-	r.print(report)
+	if r.print(report); len(report.Convicted) > 0 {
+		err = errors.Join(err, fmt.Errorf("good messages were taken to end the process: %v", report.Convicted))
+	}
 	return errors.Join(err, report.Err())
 }
 
@@ -144,6 +146,7 @@ func (r *chaos) start(slot int) (err error) {
 		Topic: topic, Group: group, Offset: "first", Workers: 2, Processors: 8, ChunkSize: chunkSize, CommitWindow: window,
 		Rebalance: kqbatch.Rebalance(slices.Index(protocols, r.protocol)), OrderedCommit: mode == "ordered", ManualCommit: mode == "clamped", Ordering: r.ordering, MaxRetry: kqbatch.RetryForever,
 		SkipFinished: r.skip == "on" || r.skip == "mixed" && r.started%3 > 0, SessionTimeout: session, DrainTimeout: 5 * time.Second,
+		CrashLimit: r.crashLimit,
 	}, plan)
 	r.started++
 	return err

@@ -131,6 +131,10 @@ func (h *History) Changed(c Change) {
 // Seeded records an offset that something other than a consumer has stored.
 func (h *History) Seeded(ref Ref) { h.add(func(r *replay) { r.store(ref) }) }
 
+// Sought records that a seek is asked for. From then on, a commit may fall to its offset,
+// or pass the messages below it.
+func (h *History) Sought(ref Ref) { h.add(func(r *replay) { r.sought(ref) }) }
+
 // Assigned records the answer to a consumer's SyncGroup.
 func (h *History) Assigned(consumer string, g Generation, partitions []Partition) {
 	h.add(func(r *replay) { r.assigned(assignment{consumer, g, partitions}) })
@@ -181,6 +185,11 @@ func (h *History) Settled(refs []Ref, cutShort bool) {
 	for _, ref := range refs {
 		h.settled[ref] = true
 	}
+}
+
+// Convicted records that a message is given up on for ending the process.
+func (h *History) Convicted(ref Ref) {
+	h.add(func(r *replay) { r.Convicted = append(r.Convicted, ref) })
 }
 
 // Has reports whether a message of a log's first life has been settled.

@@ -12,10 +12,13 @@ type message struct {
 	offset  int64
 	life    int
 	erased  bool     // by a change, at some time
+	skipped bool     // by a seek
 	before  *message // in its lane
 	lane    *lane
 	settled int // times
 }
+
+func (m *message) owed() bool { return m.settled == 0 && !m.skipped }
 
 type lane struct {
 	newest, lastWritten *message
@@ -26,6 +29,7 @@ type partition struct {
 	log        []*message // as it is now
 	later      []*message // of the lives to come
 	changes    []Change   // so far
+	seeks      []int64    // so far
 	prefix     int        // log[:prefix] is settled
 	stored     int64
 	lastSettle time.Time
@@ -166,6 +170,14 @@ func (p *partition) worth(c *Commit) int64 {
 	return offset
 }
 
+func (r *replay) sought(ref Ref) {
+	p := r.partition(ref.Partition)
+	p.seeks = append(p.seeks, ref.Offset)
+	for _, m := range p.log {
+		m.skipped = m.skipped || m.offset < ref.Offset
+	}
+}
+
 func (r *replay) assigned(a assignment) {
 	t := r.turns[a.generation]
 	if t == nil { // a static member's successor may share its generation
@@ -197,7 +209,7 @@ func (r *replay) sent(c *Commit) {
 	r.Commits++
 	r.sentAt[c] = r.step
 	p := r.partition(c.Partition)
-	for p.prefix < len(p.log) && p.log[p.prefix].settled > 0 {
+	for p.prefix < len(p.log) && !p.log[p.prefix].owed() {
 		p.prefix++
 	}
 	if p.prefix < len(p.log) && p.log[p.prefix].offset < p.worth(c) {
@@ -209,14 +221,14 @@ func (r *replay) sent(c *Commit) {
 		r.violate(NoRegression, "the commit %v is of a partition that is not assigned in its generation", *c)
 		return
 	}
-	if c.Offset < t.sent[c.Partition] && !r.rules.Rewound {
+	if c.Offset < t.sent[c.Partition] && !r.rules.Rewound && !slices.Contains(p.seeks, c.Offset) {
 		r.violate(NoRegression, "the commit %v follows one of offset %d", *c, t.sent[c.Partition])
 	}
 	t.sent[c.Partition] = c.Offset
 }
 
 func (r *replay) stored(c *Commit) {
-	if p := r.partition(c.Partition); c.Offset < p.stored && !r.rules.Rewound {
+	if p := r.partition(c.Partition); c.Offset < p.stored && !r.rules.Rewound && p.seeks == nil {
 		if r.sentAt[c] < p.storedAt {
 			r.LateCommits++
 		} else {
@@ -269,7 +281,7 @@ func (r *replay) began(call *Call) {
 }
 
 func (r *replay) enterLane(call *Call, ref Ref, m *message, inCall map[*message]bool) {
-	if m.before != nil && m.before.settled == 0 && !m.before.erased && !inCall[m.before] {
+	if m.before != nil && m.before.owed() && !m.before.erased && !inCall[m.before] {
 		r.violate(LaneOrder, "%v began before offset %d of its lane was settled", ref, m.before.offset)
 	}
 	if !call.whole {
@@ -336,7 +348,7 @@ func (r *replay) conclude() {
 	}
 	for id, p := range r.partitions {
 		for _, m := range p.log {
-			if m.settled == 0 {
+			if m.owed() {
 				r.Lost++
 				r.violate(Progress, "%v was never settled", Ref{id, m.offset, m.life})
 			}

@@ -57,9 +57,10 @@ type Rules struct {
 // A Report is the result of a check.
 type Report struct {
 	Produced, Lost, Repeated int
-	Commits, LateCommits     int // LateCommits set a stored offset back
-	Unclean                  int // generations that ended with begun messages uncommitted
-	Isolated                 int // messages that had to get past a stuck partition
+	Commits, LateCommits     int   // LateCommits set a stored offset back
+	Unclean                  int   // generations that ended with begun messages uncommitted
+	Isolated                 int   // messages that had to get past a stuck partition
+	Convicted                []Ref // by CrashLimit
 	WidestWindow             int
 	LongestStall             time.Duration // between two settled messages of a partition
 

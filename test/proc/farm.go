@@ -104,6 +104,13 @@ func (p *Process) serve() {
 // Signal sends the process a signal.
 func (p *Process) Signal(signal os.Signal) error { return p.cmd.Process.Signal(signal) }
 
+// Wait waits for the process to end by itself, and returns its exit code.
+func (p *Process) Wait() int {
+	defer p.proxy.Close()
+	_ = p.cmd.Wait() // the code says as much
+	return p.cmd.ProcessState.ExitCode()
+}
+
 // End sends a signal and waits for the process to exit. Requests that it has
 // already sent still reach the broker.
 func (p *Process) End(signal os.Signal) error {

@@ -24,9 +24,10 @@ type line struct {
 }
 
 const (
-	began   = "began"
-	ended   = "ended"
-	settled = "settled"
+	began     = "began"
+	ended     = "ended"
+	settled   = "settled"
+	convicted = "convicted"
 )
 
 // A writer implements sink.Recorder.
@@ -59,6 +60,8 @@ func (w *writer) Settled(refs []check.Ref, cutShort bool) {
 		log.Fatal(err)
 	}
 }
+
+func (w *writer) Convicted(ref check.Ref) { w.write(line{Kind: convicted}, []check.Ref{ref}) }
 
 type callID struct {
 	consumer string
@@ -106,6 +109,8 @@ func (r *reader) apply(l line) {
 	case ended:
 		r.history.Ended(r.calls[id], l.CutShort)
 		delete(r.calls, id)
+	case convicted:
+		r.history.Convicted(refs[0])
 	case settled:
 		r.history.Settled(refs, l.CutShort)
 	}

@@ -26,6 +26,9 @@ const (
 	join            action = "join"
 	leave           action = "leave"
 	pause           action = "pause"
+	pauseTopic      action = "pause a partition"
+	seek            action = "seek"
+	revoke          action = "revoke the credentials"
 	moveLeaders     action = "move leaders"
 	crash           action = "crash"
 	cut             action = "cut connections"
@@ -43,7 +46,7 @@ const (
 var (
 	gracefulActions = []action{produce, produce, transact, join, leave, moveLeaders}
 	allActions      = append(gracefulActions[:len(gracefulActions):len(gracefulActions)],
-		produce, join, pause, crash, crash, cut, isolate, loseCommits, loseAnswers, lateCommits, refuseCommits, moveCoordinator)
+		produce, join, pause, pauseTopic, revoke, crash, crash, cut, isolate, loseCommits, loseAnswers, lateCommits, refuseCommits, moveCoordinator)
 )
 
 type step struct {
@@ -60,6 +63,8 @@ type plan struct {
 	Graceful   bool
 	Stuck      bool // one partition is, from the start until after the first steps
 	Rewritten  bool // logs are truncated, and the topic is created again
+	Seeks      bool
+	GiveUps    int // if set, the most in each second
 	Partitions int
 	Keys       int
 	BufferLen  int
@@ -132,6 +137,15 @@ func drawPlan(t *rapid.T) plan {
 	// Under "last", a topic that is created again while no member runs is rightly skipped.
 	if p.Rewritten = !p.Graceful && p.Config.Offset == "first" && rapid.Bool().Draw(t, "rewritten"); p.Rewritten {
 		actions = append(slices.Clip(actions), truncate, truncate, truncate, recreate, recreate)
+	}
+	if p.Seeks = !p.Graceful && !p.Rewritten && rapid.Bool().Draw(t, "seeks"); p.Seeks {
+		actions = append(slices.Clip(actions), seek, seek, seek)
+	}
+	if !p.Sink.Handler {
+		p.Config.CrashLimit = rapid.IntRange(0, 2).Draw(t, "crash limit")
+	}
+	if !p.Graceful && !p.Stuck {
+		p.GiveUps = rapid.SampledFrom([]int{0, 0, 10}).Draw(t, "give-ups")
 	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 		return step{

@@ -52,7 +52,7 @@ func TestSchedules(t *testing.T) {
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
 		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
-			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0} {
+			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks, "CrashLimit": p.Config.CrashLimit > 0} {
 			if on {
 				tally[name]++
 			}
@@ -97,6 +97,7 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 		m.tap.Inject(nil)
 		m.sink.Calm.Store(true)
 		m.Resume()
+		m.ResumeTopic(topic)
 	}
 	if len(w.live) == 0 {
 		w.join(p.Config.SkipFinished).sink.Calm.Store(true)
@@ -125,11 +126,11 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	} else if p.Config.Ordering == kqbatch.ByKey {
 		window++
 	}
-	if p.Rewritten { // a reset begins a new window
+	if p.Rewritten || p.Seeks { // a reset begins a new window
 		window = 0
 	}
 	return w.history.Check(check.Rules{
-		Rewound: p.Rewritten, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: true,
+		Rewound: p.Rewritten, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: !p.Seeks,
 	}), err
 }
 
@@ -185,6 +186,24 @@ func (w *world) strike(m *member, s step) {
 	case pause:
 		m.Pause()
 		time.AfterFunc(s.For, m.Resume)
+	case pauseTopic:
+		m.PauseTopic(topic, s.Target%w.Partitions)
+		time.AfterFunc(s.For, func() { m.ResumeTopic(topic, s.Target%w.Partitions) })
+	case seek:
+		time.Sleep(s.For / 50)
+		ref := check.Ref{Partition: check.Partition{Topic: topic, ID: int32(s.Target % w.Partitions)}}
+		ref.Offset = w.end(ref.ID) * int64(s.Target) / 11
+		if w.Config.Offset == "last" { // what is older than the group is not to be delivered
+			ref.Offset = min(max(ref.Offset, 15), w.end(ref.ID))
+		}
+		w.history.Sought(ref)
+		ctx, cancel := context.WithTimeout(context.Background(), s.For)
+		defer cancel()
+		_ = m.Seek(ctx, topic, int(ref.ID), ref.Offset) // another member may have the partition
+	case revoke:
+		w.remove(m)
+		m.sink.Revoked.Store(true)
+		w.background.Go(func() { time.Sleep(s.For); _ = m.stop(30 * time.Second) }) // unless a call has stopped it
 	case cut:
 		m.tap.Cut()
 	case isolate:

@@ -162,6 +162,9 @@ func (w *world) join(skip bool) *member {
 	if w.PanicAsErr {
 		opts = append(opts, kqbatch.WithPanicAsError())
 	}
+	if w.GiveUps > 0 {
+		opts = append(opts, kqbatch.WithDeadLetterLimit(w.GiveUps, time.Second))
+	}
 	if w.Permit > 0 {
 		var asked atomic.Int64
 		opts = append(opts, kqbatch.WithLimiter(func(context.Context, int) error {

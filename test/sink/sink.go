@@ -6,7 +6,9 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,8 +25,9 @@ type Plan struct {
 	Salt              uint64        // varies every fault but poison, which belongs to the message
 	Latency, Straggle time.Duration // of any call at most, and of a straggler
 	Stragglers        float64
-	Deaf              bool // ignore the context
-	HoldFirst         bool // never finish the batch with offset 0
+	Deaf              bool       // ignore the context
+	Deadly            *check.Ref // a call that has this message ends the process
+	HoldFirst         bool       // never finish the batch with offset 0
 
 	// Until StuckUntil, the sink refuses every message of partition Stuck: by name,
 	// or with StuckWhole by failing any call that has one.
@@ -40,11 +43,15 @@ type Plan struct {
 	Handler        bool    // give up to an error handler instead of a dead-letter function
 }
 
+// DeadlyExit is the exit code of a process that has met Plan.Deadly.
+const DeadlyExit = 3
+
 // A Recorder takes what a sink does.
 type Recorder interface {
 	// Began returns what records the end of the call.
 	Began(refs []check.Ref) (ended func(cutShort bool))
 	Settled(refs []check.Ref, cutShort bool)
+	Convicted(check.Ref)
 }
 
 // Direct records into a History.
@@ -70,6 +77,7 @@ type Sink struct {
 	Ordering kqbatch.Ordering
 	Recorder Recorder
 	Calm     atomic.Bool // ends every fault but poison
+	Revoked  atomic.Bool // has every call answer with Fatal
 
 	mu    sync.Mutex
 	calls map[check.Ref]uint64
@@ -114,6 +122,12 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	defer func() { ended(CutShort(ctx)) }()
 	defer clear(msgs) // a processor may spoil its slice
 
+	if s.Deadly != nil && slices.Contains(refs, *s.Deadly) {
+		os.Exit(DeadlyExit)
+	}
+	if s.Revoked.Load() {
+		return kqbatch.Fatal(errors.New("the credentials are revoked"))
+	}
 	dice := s.callDice(refs[0])
 	chance := func(p float64) bool { return dice.Float64() < p && !s.Calm.Load() }
 	pause := time.Duration(dice.Int64N(int64(s.Latency) + 1))
@@ -208,6 +222,11 @@ func (s *Sink) deadLetter(ctx context.Context, failures []kqbatch.Failure) error
 	}
 	if s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
 		return errPassing
+	}
+	for i, f := range failures {
+		if strings.Contains(f.Err.Error(), "ended the process") {
+			s.Recorder.Convicted(refs[i])
+		}
 	}
 	s.Recorder.Settled(refs, CutShort(ctx))
 	return nil

@@ -1,0 +1,113 @@
+package core
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/kqbatch/kqbatch/internal/resume"
+)
+
+// crash loses all but what the broker has stored.
+func (w *world) crash() {
+	next := newWorld(w.plan)
+	next.stored, next.now = w.stored, w.now
+	*w = *next
+}
+
+func (w *world) trail(i int) resume.Trail {
+	pos := w.stored[i]
+	trail, _ := resume.CutTrail(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	return trail
+}
+
+// survive runs to the end of the logs, and crashes whenever a call has a deadly message.
+func (w *world) survive(deadly func(message) bool) (crashes int, dead []int64) {
+	for ; crashes < 20; crashes++ {
+		w.settleDownUnless("progress", 0, nil, func() bool {
+			return slices.ContainsFunc(w.steps, func(s *step) bool { return s.state == calling && slices.ContainsFunc(s.messages, deadly) })
+		}, func(s *step) {
+			for _, m := range s.messages {
+				if s.state == givingUp && !slices.Contains(dead, m.offset) {
+					dead = append(dead, m.offset)
+				}
+			}
+		})
+		if w.caughtUp(0) {
+			break
+		}
+		w.crash()
+	}
+	return crashes, dead
+}
+
+func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		p := drawPlan(t)
+		p.CrashLimit, p.Flow.Per = rapid.IntRange(1, 3).Draw(t, "limit"), 0
+		offset := rapid.IntRange(0, len(p.Logs[0])-1).Draw(t, "offset")
+		p.Logs[0] = p.Logs[0][:offset] + "a" + p.Logs[0][offset+1:]
+		crashes, dead := newWorld(p).survive(func(m message) bool { return m.id.ID == 0 && m.offset == int64(offset) })
+		require.Equal(t, []int64{int64(offset)}, dead)
+		if 2*p.Window*p.ChunkSize >= len(strings.Join(p.Logs, "")) { // or a crash may be forgiven on the way
+			require.LessOrEqual(t, crashes, p.CrashLimit+4)
+		}
+	})
+}
+
+func TestTwoDeadlyMessagesInOneBatchAreBothFound(t *testing.T) {
+	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize, c.Clamped, c.Processors, c.Window = 1, 10, true, 1, 1 })
+	crashes, dead := w.survive(func(m message) bool { return m.offset == 3 || m.offset == 6 })
+	assert.Equal(t, []int64{3, 6}, dead)
+	assert.Equal(t, 6, crashes)
+}
+
+// onTrial returns a world in which offset 0 has begun to run alone, after as many crashes as make it hunted.
+func onTrial(t *testing.T) *world {
+	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize = 1, 1 })
+	w.acknowledge(0)
+	w.crash()
+	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
+	require.Equal(t, resume.Trail{Crashes: 2, Until: 1, Strikes: 1}, w.trail(0))
+	return w
+}
+
+func TestADeathLateInACallCountsAgainstNoMessage(t *testing.T) {
+	w := onTrial(t)
+	w.pass(trialTime - time.Millisecond)
+	require.False(t, w.acknowledge(0))
+	w.pass(time.Millisecond)
+	w.acknowledge(0)
+	assert.Equal(t, resume.Trail{Crashes: 2}, w.trail(0))
+}
+
+func TestADeathInARetryCountsAgainstNoMessage(t *testing.T) {
+	w := onTrial(t)
+	w.answer(0, Result{Fault: Fault{Err: errSink}}, nil)
+	w.advance()
+	w.settleDownUnless("progress", 0, nil, func() bool { return w.calls(0) > 0 }, nil)
+	assert.Zero(t, w.trail(0).Strikes)
+}
+
+func TestADrainCountsAsNoCrashAndForgivesNone(t *testing.T) {
+	w := onTrial(t)
+	w.draining = true
+	w.core.Stop(w.now, time.Time{}, time.Time{})
+	w.answer(0, Result{}, nil)
+	w.advance()
+	w.settleDownUnless("progress", 0, nil, func() bool { return !w.draining }, nil)
+	assert.Equal(t, resume.Trail{Crashes: 1}, w.trail(0))
+}
+
+func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
+	w := onTrial(t)
+	w.settleDown("progress", 0, nil)
+	for w.advance(); w.acknowledge(0); w.advance() {
+	}
+	assert.Equal(t, resume.Trail{Crashes: 1}, w.trail(0), "as if it died now")
+}

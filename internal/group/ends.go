@@ -1,0 +1,63 @@
+package group
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+const endsPeriod = 200 * time.Millisecond
+
+// AwaitEnds notes where each partition of the member's topics ends, and returns true once
+// joined does and the group's commits have reached those ends, or false when ctx ends.
+// It may run beside the member's other methods, which report the same faults that it waits out.
+func (m *Member) AwaitEnds(ctx context.Context, joined func() bool) bool {
+	goals := m.ends(ctx)
+	for goals == nil && cluster.Sleep(ctx, endsPeriod) {
+		goals = m.ends(ctx)
+	}
+	for cluster.Sleep(ctx, endsPeriod) {
+		if !joined() {
+			continue
+		}
+		left := slices.Collect(maps.Keys(goals))
+		commits, _, _ := m.fetchOffsets(ctx, left)
+		ends, _ := m.client.ListOffsets(ctx, left, cluster.LogEnd, false)
+		maps.DeleteFunc(goals, func(p record.Partition, goal cluster.Offset) bool {
+			commit, committed := commits[p]
+			end, known := ends[p]
+			// A log may have shrunk since. A commit beyond its end is yet to be reset.
+			return committed && known && min(goal.At, end.At) <= commit.Offset && commit.Offset <= end.At
+		})
+		if len(goals) == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// ends returns nil unless it knows them all.
+func (m *Member) ends(ctx context.Context) map[record.Partition]cluster.Offset {
+	layout, err := m.client.Layout(ctx, endsPeriod/2)
+	if err != nil {
+		return nil
+	}
+	var partitions []record.Partition
+	for name, topic := range layout {
+		if topic.Err != nil {
+			return nil
+		}
+		for id := range topic.Leaders {
+			partitions = append(partitions, record.Partition{Topic: name, ID: int32(id)})
+		}
+	}
+	ends, failures := m.client.ListOffsets(ctx, partitions, cluster.LogEnd, m.cfg.Fetch.ReadCommitted)
+	if len(failures) > 0 {
+		return nil
+	}
+	return ends
+}

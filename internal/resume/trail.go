@@ -1,0 +1,52 @@
+package resume
+
+import (
+	"encoding/binary"
+	"math"
+	"strings"
+)
+
+// trailPrefix begins version 2, which is a trail, a semicolon, and then nothing or version 1.
+// docs/crashes.md specifies it.
+const trailPrefix = family + "2:"
+
+// A Trail is what CrashLimit knows of a partition.
+type Trail struct {
+	Crashes int64 // unclean ends in a row
+	Until   int64 // a call of messages below this offset was alone in a process that ended
+	Suspect int64 // the offset of a message that was so by itself,
+	Strikes int64 // this many times
+}
+
+func (t *Trail) fields() []*int64 { return []*int64{&t.Crashes, &t.Until, &t.Suspect, &t.Strikes} }
+
+// Encode returns what goes before the rest of a partition's metadata: nothing for a zero trail.
+func (t Trail) Encode(topic string, partition int32) string {
+	if t == (Trail{}) {
+		return ""
+	}
+	var data []byte
+	for _, n := range t.fields() {
+		data = binary.AppendUvarint(data, uint64(*n))
+	}
+	return trailPrefix + seal(topic, partition, data) + ";"
+}
+
+// CutTrail returns the trail that metadata begins with, and the rest. If it has none that is
+// sound, the trail is zero and the rest is all of it.
+func CutTrail(topic string, partition int32, metadata string) (t Trail, rest string) {
+	head, rest, whole := strings.Cut(metadata, ";")
+	text, versioned := strings.CutPrefix(head, trailPrefix)
+	data, sound := unseal(topic, partition, text)
+	if !whole || !versioned || !sound {
+		return Trail{}, metadata
+	}
+	for _, field := range t.fields() {
+		n, width := binary.Uvarint(data)
+		if width <= 0 || n >= math.MaxInt64 {
+			return Trail{}, metadata
+		}
+		*field, data = int64(n), data[width:]
+	}
+	return t, rest
+}

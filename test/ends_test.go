@@ -1,0 +1,121 @@
+package test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/test/rig"
+)
+
+func TestStopAtEnd(t *testing.T) {
+	transact := func(w *world, partition int) { // it leaves the transaction open in partition 1
+		txn, records := w.NewClient(kgo.TransactionalID(rig.Name())), w.records(partition, 5)
+		require.NoError(w.t, txn.BeginTransaction())
+		require.NoError(w.t, txn.ProduceSync(w.t.Context(), records...).FirstErr())
+		if partition == 0 {
+			require.NoError(w.t, txn.EndTransaction(w.t.Context(), kgo.TryCommit))
+			w.expect(records...)
+			w.until("the marker is written", func() bool { return w.Ends(w.cfg.Topic)[0] == 6 })
+		}
+	}
+	for name, prepare := range map[string]func(*world){
+		"an empty topic":               func(*world) {},
+		"a trailing marker":            func(w *world) { transact(w, 0) },
+		"an open transaction":          func(w *world) { w.cfg.ReadCommitted = true; w.produce(1, 25); transact(w, 1) },
+		"more workers than partitions": func(w *world) { w.cfg.Workers = 5; w.produce(0, 300); w.produce(1, 300) },
+		"default mode":                 func(w *world) { w.cfg.OrderedCommit = false; w.produce(0, 300) },
+		"a producer that goes on":      func(w *world) { w.produce(0, 300); w.load(2) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, 2)
+			w.cfg.StopAtEnd = true
+			prepare(w)
+			ends := w.Ends(w.cfg.Topic)
+			if w.cfg.ReadCommitted {
+				ends[1] = 25
+			}
+			m := w.consumer(func(context.Context, batch) error { time.Sleep(30 * time.Millisecond); return nil })
+			require.NoError(t, m.run())
+			commits := w.Committed(w.cfg.Group, w.cfg.Topic)
+			require.Len(t, commits, 2)
+			for p, end := range ends {
+				assert.GreaterOrEqual(t, commits[p], end)
+			}
+		})
+	}
+}
+
+func TestStopAtEndWaitsForTheOtherMembersOfItsGroup(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Rebalance = kqbatch.Cooperative
+	w.produce(0, 30)
+	hold, release := holding(25)
+	w.start(hold)
+	w.commitReaches(20)
+	w.cfg.StopAtEnd = true
+	time.AfterFunc(2*time.Second, release)
+	require.NoError(t, w.consumer(succeed).run())
+	assert.EqualValues(t, 30, w.committed())
+}
+
+func TestStopAtEndGetsPastALastPanic(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.OrderedCommit, w.cfg.StopAtEnd = false, true
+	w.produce(0, 10)
+	var failed list[kqbatch.Failure]
+	require.NoError(t, w.consumer(func(context.Context, batch) error { panic("a bug") }, w.handler(&failed)).run())
+	assert.Equal(t, 10, failed.len())
+}
+
+func TestRedriveShowsDeadLettersAsTheyWere(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.StopAtEnd = true
+	records := w.records(1, 3)
+	for _, r := range records {
+		r.Key, r.Timestamp, r.Headers = []byte("k"), time.Now().Add(-time.Hour), []kgo.RecordHeader{{Key: "trace", Value: []byte("x")}}
+	}
+	w.Produce(records...)
+	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs})
+	// pass runs a topic to its end, and returns what was shown and the topic of what failed.
+	pass := func(topic string, wrap func(kqbatch.BatchProcessor) kqbatch.BatchProcessor, fails func(kafka.Message) bool) (shown batch, dead string) {
+		cfg := w.cfg
+		cfg.Topic, cfg.Group, cfg.Processors, dead = topic, rig.Name(), 1, w.Topic(1)
+		m := &member{t: t, Consumer: kqbatch.New(k, cfg, wrap(kqbatch.ProcessorFunc(func(_ context.Context, msgs batch) error {
+			var failed kqbatch.BatchError
+			for _, m := range msgs {
+				if m.HighWaterMark, m.WriterData = 0, nil; fails(m) {
+					failed.Add(m, kqbatch.Permanent(errSink))
+				}
+				shown = append(shown, m)
+			}
+			clear(msgs)
+			return failed.Err()
+		})), append(w.options(), kqbatch.WithDeadLetterTopic(dead))...)}
+		require.NoError(t, m.run())
+		return shown, dead
+	}
+	originals, first := pass(w.cfg.Topic, func(p kqbatch.BatchProcessor) kqbatch.BatchProcessor { return p }, func(kafka.Message) bool { return true })
+	require.Len(t, originals, 3)
+
+	letters := w.Read(first)
+	twice := &kgo.Record{Topic: first, Key: letters[1].Key, Value: letters[1].Value, Headers: letters[1].Headers}
+	released := &kgo.Record{Topic: first, Key: letters[0].Key, Value: letters[0].Value, Headers: letters[0].Headers[:7]} // which has no time
+	w.Produce(twice, &kgo.Record{Topic: first, Value: []byte("a stray")}, released)
+	shown, second := pass(first, kqbatch.Redrive, func(m kafka.Message) bool { return m.Offset == 1 })
+	untimed := originals[0]
+	untimed.Time = released.Timestamp.Truncate(time.Millisecond).UTC()
+	assert.Equal(t, append(originals[:3:3], originals[1], untimed), shown)
+
+	again := w.Read(second)
+	require.Len(t, again, 3)
+	assert.Contains(t, string(again[2].Headers[4].Value), "the record is no dead letter: it has no header kqbatch-dlq-version")
+	shown, _ = pass(second, kqbatch.Redrive, func(kafka.Message) bool { return false })
+	assert.Equal(t, batch{originals[1], originals[1]}, shown[:2])
+}

@@ -1,0 +1,57 @@
+package worker
+
+import (
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+// SetPaused stops or resumes the start of new batches.
+func (w *Worker) SetPaused(paused bool) {
+	w.steer(func() {
+		w.paused.Store(paused)
+		w.core.SetPaused(paused)
+	})
+}
+
+// Suspend says for which partitions no call starts. suspended must always give the same answers.
+func (w *Worker) Suspend(suspended func(record.Partition) bool) {
+	w.steer(func() {
+		w.suspended.Store(&suspended)
+		w.core.Suspend(suspended)
+	})
+}
+
+// overtaken reports whether a pause or a hold has begun since a call was dispatched.
+func (w *Worker) overtaken(call core.Call) bool {
+	if suspended := w.suspended.Load(); suspended != nil {
+		for _, r := range call.Runs {
+			if (*suspended)(r.Partition()) {
+				return true
+			}
+		}
+	}
+	return call.Attempt == 1 && w.paused.Load() || w.cfg.Gate.Holding(time.Now)
+}
+
+// Seek begins to move a partition, and returns where it will say whether the position was
+// committed. That is nil if the worker does not have the partition, or is giving it up.
+func (w *Worker) Seek(p record.Partition, offset int64) <-chan bool {
+	var stored chan bool
+	w.steer(func() {
+		if seek := w.core.Seek(time.Now(), p, offset); seek != nil {
+			stored = make(chan bool, 1)
+			w.seeks[seek] = stored
+		}
+	})
+	return stored
+}
+
+// answerSeeks is called with w.mu held.
+func (w *Worker) answerSeeks(seeks []*core.Seek) {
+	for _, seek := range seeks {
+		w.seeks[seek] <- seek.Stored
+		delete(w.seeks, seek)
+	}
+}
