@@ -2,6 +2,7 @@ package kqbatch
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -11,10 +12,14 @@ import (
 type Config struct {
 	// Name labels log lines and hook events.
 	Name string
-	// Topic is the topic to read. It, or Topics, is required.
+	// Topic is the topic to read. It, Topics or TopicPattern is required.
 	Topic string
 	// Topics are read in addition to Topic, or instead of it.
 	Topics []string
+	// TopicPattern adds the topics whose whole name matches a Go regular expression, such as
+	// `events\..*`, as they come and go. It never matches Kafka's internal topics or the
+	// dead-letter topic.
+	TopicPattern string `json:",omitempty"`
 	// Group is the consumer group. It is required.
 	Group string
 	// Offset is where a group with no commit on a topic begins: "first", or the
@@ -124,6 +129,16 @@ func DefaultConfig() Config {
 
 func (c Config) clamped() bool { return c.ManualCommit && !c.OrderedCommit }
 
+// matcher returns what tells the topics of TopicPattern.
+func (c Config) matcher(except string) func(topic string) bool {
+	pattern, err := regexp.Compile(c.TopicPattern)
+	if err != nil { // Start reports it
+		return func(string) bool { return false }
+	}
+	pattern.Longest()
+	return func(topic string) bool { return topic != except && pattern.FindString(topic) == topic }
+}
+
 // resolved returns c tidied, with its defaults, and with every topic in Topics.
 func (c Config) resolved() Config {
 	d := DefaultConfig()
@@ -133,7 +148,7 @@ func (c Config) resolved() Config {
 	}
 	slices.Sort(topics)
 	c.Topics = slices.DeleteFunc(slices.Compact(topics), func(t string) bool { return t == "" })
-	c.Group, c.InstanceID = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID)
+	c.Group, c.InstanceID, c.TopicPattern = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID), strings.TrimSpace(c.TopicPattern)
 	c.Offset = cmp.Or(strings.ToLower(strings.TrimSpace(c.Offset)), d.Offset)
 
 	c.Workers = cmp.Or(c.Workers, d.Workers)

@@ -9,24 +9,25 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/flow"
-	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
+	"github.com/kqbatch/kqbatch/internal/standin"
 	"github.com/kqbatch/kqbatch/worker"
 )
 
 // A Consumer reads topics as Workers members of a group. It runs once: to start
 // again, make another. Its methods are safe for concurrent use.
 type Consumer struct {
-	asked, cfg    Config // as given, and resolved
-	invalid       error
-	dropsFailures bool
-	log           *logs.Logger
+	cfg      Config // resolved
+	invalid  error
+	warnings []string // for Start
+	reads    func(topic string) bool
+	log      *logs.Logger
 
 	client      *cluster.Client
 	gate        *flow.Gate
 	deadLetters *produce.Sender
-	members     []*group.Member
+	members     []standin.Member
 	workers     []*worker.Worker
 
 	mu        sync.Mutex
@@ -54,15 +55,8 @@ func (c *Consumer) Start(ctx context.Context) error {
 		c.log.Error("cannot start", "error", err)
 		return err
 	}
-	if c.asked.clamped() && c.asked.Processors > 1 {
-		c.log.Warn("ManualCommit runs one batch at a time, so Processors is clamped to 1; set OrderedCommit to use them all", "processors", c.asked.Processors)
-	}
-	if c.dropsFailures {
-		dropped := "failed batches"
-		if c.cfg.MaxRetry == RetryForever {
-			dropped = "batches that fail permanently"
-		}
-		c.log.Warn("this configuration drops " + dropped + "; set WithDeadLetterTopic, WithDeadLetter or WithErrorHandler to keep them")
+	for _, warning := range c.warnings {
+		c.log.Warn(warning)
 	}
 	return nil
 }

@@ -25,7 +25,7 @@ func TestLayers(t *testing.T) {
 		"internal/core":   "errors fmt iter math slices time kafka-go accumulator ordered flow record resume source spans",
 		"internal/flow":   "math bits slices sync time",
 		"worker": "cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
-			"kafka-go core flow logs record resume source",
+			"kafka-go call core flow logs record resume source",
 	} {
 		pkg, err := build.ImportDir(dir, 0)
 		require.NoError(t, err)

@@ -2,6 +2,7 @@ package kqbatch
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"log/slog"
 	"math"
@@ -15,6 +16,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
+	"github.com/kqbatch/kqbatch/internal/standin"
 	"github.com/kqbatch/kqbatch/worker"
 )
 
@@ -37,7 +39,9 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	if o.logger == nil || o.logger == (*slog.Logger)(nil) {
 		o.logger = slog.Default()
 	}
-	c := &Consumer{asked: cfg, cfg: cfg.resolved(), done: make(chan struct{})}
+	c := &Consumer{cfg: cfg.resolved(), warnings: cfg.warnings(&o), done: make(chan struct{})}
+	matches := c.cfg.matcher(o.deadLetterTopic)
+	c.reads = func(topic string) bool { return slices.Contains(c.cfg.Topics, topic) || matches(topic) }
 	if c.log = logs.New(o.logger).With("group", c.cfg.Group); cfg.Name != "" {
 		c.log = c.log.With("name", cfg.Name)
 	}
@@ -71,11 +75,14 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		prefetch       = 2 * min(cfg.MaxBytes, cfg.BufferBytes/4)
 	)
 	c.client = cluster.New(brokers, cfg.Topics, requestTimeout)
+	if cfg.TopicPattern != "" {
+		c.client.Discover(c.reads)
+	}
 	if o.deadLetterTopic != "" {
 		c.deadLetters = produce.NewSender(brokers, o.deadLetterTopic)
 	}
 	membership := group.Config{
-		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), Topics: cfg.Topics, SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished || cfg.CrashLimit > 0,
+		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished || cfg.CrashLimit > 0,
 		// Time to hear of the rebalance, drain, commit and rejoin. It also bounds how long a
 		// member may work unheard, so it is never far below the session.
 		RebalanceTimeout: max(cfg.DrainTimeout+2*requestTimeout+2*time.Second, cfg.SessionTimeout-cfg.SessionTimeout/20),
@@ -104,7 +111,14 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}
-	c.dropsFailures = pipeline.ErrorHandler == nil && pipeline.DeadLetter == nil
+	standIn, rehearsal := processor.(standin.Cluster)
+	if rehearsal {
+		pipeline.FlushInterval, pipeline.CommitInterval = 2*time.Millisecond, 0
+		pipeline.Backoff, pipeline.NoHolds, pipeline.GaveUp = standIn.Pause, true, standIn.GaveUp
+		if c.deadLetters != nil {
+			pipeline.DeadLetter = func(context.Context, []Failure) ([]int, error) { return nil, nil }
+		}
+	}
 
 	history := group.NewHistory()
 	for id := range cfg.Workers {
@@ -112,7 +126,10 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			membership.InstanceID = fmt.Sprintf("%s-%d", cfg.InstanceID, id)
 		}
 		pipeline.Log = c.log.With("worker", id)
-		member := group.NewMember(membership, c.client, history, pipeline.Log)
+		var member standin.Member = group.NewMember(membership, c.client, history, pipeline.Log)
+		if rehearsal {
+			member = standIn.Member(id, cfg.Workers)
+		}
 		c.members, c.workers = append(c.members, member), append(c.workers, worker.New(id, pipeline, member))
 	}
 }

@@ -50,7 +50,7 @@ type suspension struct {
 }
 
 func (c *Consumer) suspend(topic string, partitions []int, paused bool) {
-	if topic = strings.TrimSpace(topic); paused && !slices.Contains(c.cfg.Topics, topic) {
+	if topic = strings.TrimSpace(topic); paused && !c.reads(topic) {
 		c.log.Warn("PauseTopic names a topic that this consumer does not read", "topic", topic)
 	}
 	c.mu.Lock()

@@ -26,8 +26,11 @@ func (c Config) Validate() error { return c.faults().err() }
 
 func (c Config) faults() (f faults) {
 	r, d := c.resolved(), DefaultConfig()
-	if len(r.Topics) == 0 {
-		f.add("Topic is empty; want the topic to read, here or in Topics")
+	if len(r.Topics) == 0 && r.TopicPattern == "" {
+		f.add("Topic is empty; want the topic to read, here, in Topics or in TopicPattern")
+	}
+	if _, err := regexp.Compile(r.TopicPattern); err != nil {
+		f.add(`TopicPattern is %.60q; want a Go regular expression for the whole name, such as events\..*: %.100s`, r.TopicPattern, err.Error())
 	}
 	for _, topic := range r.Topics {
 		if topic == strings.TrimSpace(c.Topic) {
@@ -80,6 +83,28 @@ func (c Config) faults() (f faults) {
 	f.duration("SessionTimeout", c.SessionTimeout)
 	f.duration("StallTimeout", c.StallTimeout)
 	return f
+}
+
+// warnings lists what is valid, but seldom meant.
+func (c Config) warnings(o *options) (warnings []string) {
+	if c.clamped() && c.Processors > 1 {
+		warnings = append(warnings, "ManualCommit runs one batch at a time, so Processors is clamped to 1; set OrderedCommit to use them all")
+	}
+	if o.errorHandler == nil && o.deadLetter == nil && o.deadLetterTopic == "" {
+		dropped := "failed batches"
+		if c.MaxRetry == RetryForever {
+			dropped = "batches that fail permanently"
+		}
+		warnings = append(warnings, "this configuration drops "+dropped+"; set WithDeadLetterTopic, WithDeadLetter or WithErrorHandler to keep them")
+	}
+	const likeMillis = "%s is %d seconds; if milliseconds were meant, use %s"
+	if c.FlushInterval >= 100 && o.flushInterval == 0 {
+		warnings = append(warnings, fmt.Sprintf(likeMillis, "FlushInterval", c.FlushInterval, "WithFlushInterval"))
+	}
+	if c.RetryInterval >= 100 && o.backoff == nil {
+		warnings = append(warnings, fmt.Sprintf(likeMillis, "RetryInterval", c.RetryInterval, "WithBackoff"))
+	}
+	return warnings
 }
 
 // faults collects what is wrong with a configuration.

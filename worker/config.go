@@ -65,6 +65,10 @@ type Config struct {
 	ErrorConcurrency int
 	// DeadLetter may, with an error, list the failures that it did store.
 	DeadLetter func(context.Context, []Failure) (stored []int, err error)
+
+	// For package kqtest.
+	NoHolds bool // Backoff says how long Throttled holds
+	GaveUp  func(m kafka.Message, err error, attempts int)
 }
 
 func (cfg Config) decisions() core.Config {

@@ -48,7 +48,10 @@ func (t *task) throttle(res *core.Result, attempt int) {
 	if cause == nil {
 		return
 	}
-	if res.Throttled = true; usual {
+	switch res.Throttled = true; {
+	case t.cfg.NoHolds:
+		res.Hold = t.pause(attempt, cause)
+	case usual:
 		res.Hold = max(res.Hold, t.pause(attempt, cause))
 	}
 	t.cfg.Gate.Hold(time.Now(), res.Hold)

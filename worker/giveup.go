@@ -44,6 +44,12 @@ func (t *task) giveUp(messages []core.Failure) event {
 	if t.ctx.Err() != nil { // some may have been skipped
 		settled, out.err = nil, t.ctx.Err()
 	}
+	if t.cfg.GaveUp != nil {
+		all := failures()
+		for _, i := range settled {
+			t.cfg.GaveUp(all[i].Message, all[i].Err, all[i].Attempts)
+		}
+	}
 	return func(now time.Time) { t.core.GaveUp(now, t.batch, settled, out.err) }
 }
 

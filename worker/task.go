@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
 )
 
@@ -14,6 +15,7 @@ type task struct {
 	*Worker
 	batch  *core.Batch
 	origin Origin
+	root   call.Context
 	// The context is not a child of the consumer's: it must not end with a success,
 	// and a child that is never cancelled would stay with its parent.
 	ctx     context.Context
@@ -63,7 +65,8 @@ func (l *loop) task(b *core.Batch) *task {
 	t := l.tasks[b]
 	if t == nil {
 		t = &task{Worker: l.Worker, batch: b, origin: l.origin}
-		t.ctx, t.cancel = context.WithCancel(l.values)
+		t.root = call.Context{Context: l.values, Batch: b, Group: l.cfg.Group, Ordering: int(l.cfg.Ordering)}
+		t.ctx, t.cancel = context.WithCancel(&t.root)
 		l.tasks[b] = t
 	} else if t.ctx.Err() != nil && l.work.Err() == nil {
 		t.ctx, t.cancel = context.WithCancel(context.WithoutCancel(t.ctx))

@@ -51,6 +51,7 @@ type Client struct {
 
 	cfg     Config
 	topics  []string
+	match   func(topic string) bool // nil unless it discovers more
 	timeout time.Duration
 	open    context.Context
 	close   context.CancelFunc
@@ -58,7 +59,9 @@ type Client struct {
 	mu        sync.Mutex
 	clients   map[route]*kgo.Client
 	layout    Layout
-	layoutAt  time.Time        // when it was asked for
+	layoutAt  time.Time // when it was asked for
+	matched   []string
+	listedAt  time.Time
 	addresses map[int32]string // of the brokers
 	anyOne    string           // where AnyBroker goes
 }

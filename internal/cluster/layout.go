@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -70,10 +71,15 @@ func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, erro
 // is set to create topics on first use does so.
 func (c *Client) Refresh(ctx context.Context, create bool) (Layout, error) {
 	asked := time.Now()
-	layout, err := c.describe(ctx, c.topics, create)
+	names, err := c.names(ctx)
 	if err != nil {
 		return nil, err
 	}
+	layout, err := c.describe(ctx, names, create)
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(layout, func(name string, topic Topic) bool { return topic.Missing() && c.discovers(name) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !asked.Before(c.layoutAt) { // or an older view could undo a newer one
@@ -87,11 +93,7 @@ func (c *Client) Describe(ctx context.Context, topics []string) (Layout, error) 
 	return c.describe(ctx, topics, false)
 }
 
-func (c *Client) describe(ctx context.Context, topics []string, create bool) (Layout, error) {
-	request := &kmsg.MetadataRequest{AllowAutoTopicCreation: create}
-	for _, topic := range topics {
-		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
-	}
+func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*kmsg.MetadataResponse, error) {
 	response, err := Do[*kmsg.MetadataResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
 	if err != nil {
 		return nil, err
@@ -102,7 +104,21 @@ func (c *Client) describe(ctx context.Context, topics []string, create bool) (La
 	for _, broker := range response.Brokers {
 		c.Locate(broker.NodeID, broker.Host, broker.Port)
 	}
-	layout := Layout{}
+	return response, nil
+}
+
+func (c *Client) describe(ctx context.Context, topics []string, create bool) (Layout, error) {
+	layout, request := Layout{}, &kmsg.MetadataRequest{AllowAutoTopicCreation: create}
+	if len(topics) == 0 {
+		return layout, nil // the request would be for every topic
+	}
+	for _, topic := range topics {
+		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
+	}
+	response, err := c.metadata(ctx, request)
+	if err != nil {
+		return nil, err
+	}
 	for _, t := range response.Topics {
 		if t.Topic == nil {
 			continue

@@ -30,13 +30,16 @@ type Batch struct {
 	Extents []Extent // one for each part
 	Size    int
 
+	provenance []Provenance // of each extent; it too never changes
+
 	number uint64
 	ticket *ordered.Ticket[*lease] // nil once it is set aside
 	parts  []part
 	cursor int // the part that was last looked up
 	// Most batches have one part, which then needs no allocation of its own.
-	onePart   [1]part
-	oneExtent [1]Extent
+	onePart       [1]part
+	oneExtent     [1]Extent
+	oneProvenance [1]Provenance
 
 	// Each unsettled message is in one of these. A batch that goes well has only runs.
 	runs    []Run    // in the first call, or to be settled when the batch has ended
@@ -119,12 +122,13 @@ func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
 	runs := joined(taken.Items)
 	n := Count(runs)
 	if b.runs == nil {
-		b.runs, b.parts, b.Extents = slices.Clip(runs), b.onePart[:0], b.oneExtent[:0]
+		b.runs, b.parts, b.Extents, b.provenance = slices.Clip(runs), b.onePart[:0], b.oneExtent[:0], b.oneProvenance[:0]
 	} else {
 		b.runs = append(b.runs, runs...)
 	}
 	b.parts, b.Size = append(b.parts, part{l, taken, n}), b.Size+n
 	b.Extents = append(b.Extents, Extent{l.id, runs[0].first(), runs[len(runs)-1].last()})
+	b.provenance = append(b.provenance, provenanceOf(l, runs))
 	l.lanes.batches++
 }
 

@@ -74,7 +74,9 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 
 func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
 	if failure != nil && ctx.Err() == nil {
-		f.log.Retrying("fetch failed", failure, "broker", broker)
+		if of, ok := errors.AsType[*partitionError](failure); !ok || !f.client.Dropped(ctx, of.topic) {
+			f.log.Retrying("fetch failed", failure, "broker", broker)
+		}
 		if errors.Is(failure, errFutureEpoch) || errors.Is(failure, kafka.FencedLeaderEpoch) || errors.Is(failure, kafka.NotLeaderForPartition) {
 			f.client.Distrust()
 		}

@@ -137,8 +137,15 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 }
 
 func (p *partition) failure(err error) error {
-	return fmt.Errorf("topic %q, partition %d, offset %d: %w", p.id.Topic, p.id.ID, p.fetchAt, err)
+	return &partitionError{fmt.Errorf("topic %q, partition %d, offset %d: %w", p.id.Topic, p.id.ID, p.fetchAt, err), p.id.Topic}
 }
+
+type partitionError struct {
+	error
+	topic string
+}
+
+func (e *partitionError) Unwrap() error { return e.error }
 
 func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time) error {
 	if res.err == nil && p.epochs.Before(p.fetchAt) == record.NoEpoch && len(res.chunks) == 0 {

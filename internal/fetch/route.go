@@ -70,7 +70,9 @@ func (f *Fetcher) assignLeaders() (failure error) {
 			p.leader = leader
 			f.serve(p, leader.Broker)
 		}
-		if err != nil {
+		if _, wanted := f.layout[p.id.Topic]; !wanted { // a pattern's topic has gone, and the partition soon will
+			p.fetchFault.Observe(time.Now(), nil)
+		} else if err != nil {
 			p.fetchFault.Observe(time.Now(), err)
 			failure = fmt.Errorf("topic %q, partition %d: %w", p.id.Topic, p.id.ID, err)
 		} else {

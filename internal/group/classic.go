@@ -36,7 +36,7 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 	if err != nil {
 		return nil, err
 	}
-	if m.cfg.InstanceID != "" && (m.outdated(g) || restarted && (g.incremental || len(g.partitions) == 0) && !m.allAssigned(ctx, layout)) {
+	if m.cfg.InstanceID != "" && (g.outdated(layout.Names()) || restarted && (g.incremental || len(g.partitions) == 0) && !m.allAssigned(ctx, layout)) {
 		m.nudge = g.generation
 		return nil, kafka.RebalanceInProgress
 	}
@@ -56,9 +56,9 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 
 // outdated reports whether a grant was made for other topics. A static member that
 // restarts is given its predecessor's, whatever it subscribes to.
-func (m *Member) outdated(g grant) bool {
-	return !slices.Equal(slices.Sorted(maps.Keys(g.counts)), m.cfg.Topics) ||
-		slices.ContainsFunc(slices.Collect(maps.Keys(g.partitions)), func(p record.Partition) bool { return !slices.Contains(m.cfg.Topics, p.Topic) })
+func (g grant) outdated(topics []string) bool {
+	return !slices.Equal(slices.Sorted(maps.Keys(g.counts)), topics) ||
+		slices.ContainsFunc(slices.Collect(maps.Keys(g.partitions)), func(p record.Partition) bool { return !slices.Contains(topics, p.Topic) })
 }
 
 // allAssigned reports whether each partition of the member's topics is known to have
@@ -71,13 +71,13 @@ func (m *Member) allAssigned(ctx context.Context, layout cluster.Layout) bool {
 		return false
 	}
 	unassigned := 0
-	for _, name := range m.cfg.Topics {
-		unassigned += len(layout[name].Leaders)
+	for _, topic := range layout {
+		unassigned += len(topic.Leaders)
 	}
 	for _, member := range response.Groups[0].Members {
 		a, _ := decodeAssignment(member.MemberAssignment)
 		for _, p := range a.partitions {
-			if slices.Contains(m.cfg.Topics, p.Topic) {
+			if _, ours := layout[p.Topic]; ours {
 				unassigned--
 			}
 		}
@@ -129,9 +129,9 @@ func (s *session) cooperate() {
 
 // round joins and syncs. joined is told the generation in between.
 func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record.Partition, joined func(generation int32)) (grant, error) {
-	response, err := m.sendJoin(ctx, held)
+	response, err := m.sendJoin(ctx, layout.Names(), held)
 	if errors.Is(err, kafka.MemberIDRequired) && ctx.Err() == nil {
-		response, err = m.sendJoin(ctx, held)
+		response, err = m.sendJoin(ctx, layout.Names(), held)
 	}
 	if err != nil {
 		return grant{}, err
@@ -171,8 +171,8 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 		g.counts[name] = n.partitions
 	}
 	if notes == nil {
-		for _, name := range m.cfg.Topics {
-			g.counts[name] = int32(len(layout[name].Leaders))
+		for name, topic := range layout {
+			g.counts[name] = int32(len(topic.Leaders))
 		}
 	}
 	return g, nil
@@ -180,7 +180,7 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 
 // sendJoin offers the eager assignors under either protocol, so that a group can be
 // rolled from one to the other.
-func (m *Member) sendJoin(ctx context.Context, held []record.Partition) (*kmsg.JoinGroupResponse, error) {
+func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Partition) (*kmsg.JoinGroupResponse, error) {
 	request := &kmsg.JoinGroupRequest{
 		Group: m.cfg.Group, MemberID: m.id, InstanceID: m.instance(), ProtocolType: "consumer",
 		SessionTimeoutMillis: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()),
@@ -188,10 +188,10 @@ func (m *Member) sendJoin(ctx context.Context, held []record.Partition) (*kmsg.J
 	if m.cfg.Protocol == Cooperative {
 		slices.SortFunc(held, record.Partition.Compare)
 		request.Protocols = []kmsg.JoinGroupRequestProtocol{{
-			Name: cooperative.ProtocolName(), Metadata: cooperative.JoinGroupMetadata(m.cfg.Topics, cluster.ByTopic(held), m.generation),
+			Name: cooperative.ProtocolName(), Metadata: cooperative.JoinGroupMetadata(topics, cluster.ByTopic(held), m.generation),
 		}}
 	}
-	mine := subscription{topics: m.cfg.Topics, nudge: m.nudge, holding: len(held) > 0}
+	mine := subscription{topics: topics, nudge: m.nudge, holding: len(held) > 0}
 	if m.cfg.InstanceID == "" { // a static member's successor would differ, and some brokers rebalance for that
 		mine.generation, mine.previous = m.generation, m.previous
 	}

@@ -17,9 +17,10 @@ import (
 // must be judged before any member commits the first start positions: by an eager
 // leader before it assigns, and under the other protocols by each member before it joins.
 type History struct {
-	mu     sync.Mutex
-	topics map[string]topicHistory
-	sent   map[record.Partition]source.Position // the last commit of each
+	mu       sync.Mutex
+	original cluster.Layout
+	topics   map[string]topicHistory
+	sent     map[record.Partition]source.Position // the last commit of each
 }
 
 type topicHistory struct {
@@ -43,6 +44,22 @@ func (h *History) update(name string, change func(*topicHistory)) {
 	t := h.topics[name]
 	change(&t)
 	h.topics[name] = t
+}
+
+// found notes the consumer's topics. One that comes after its first look is a pattern's, and new.
+func (h *History) found(layout cluster.Layout) {
+	h.mu.Lock()
+	if h.original == nil {
+		h.original = layout
+	}
+	original := h.original
+	h.mu.Unlock()
+	for name := range layout {
+		if _, old := original[name]; !old {
+			h.update(name, func(t *topicHistory) { t.young = true })
+		}
+	}
+	h.see(layout)
 }
 
 func (h *History) see(layout cluster.Layout) {

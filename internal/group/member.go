@@ -21,7 +21,10 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-const leaveAttempts = 3
+const (
+	leaveAttempts   = 3
+	coordinatorTime = 10 * time.Second
+)
 
 // A Protocol is how the group rebalances.
 type Protocol int
@@ -37,8 +40,7 @@ const (
 type Config struct {
 	Group            string
 	Protocol         Protocol
-	InstanceID       string   // empty for a dynamic member
-	Topics           []string // sorted
+	InstanceID       string // empty for a dynamic member
 	SessionTimeout   time.Duration
 	RebalanceTimeout time.Duration
 	ReadMetadata     bool // fill in Start.LogEnd
@@ -153,7 +155,7 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 func (m *Member) join(ctx context.Context) (*session, error) {
 	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
 	if err == nil && m.cfg.Protocol != Eager {
-		_, err = m.survey(ctx, m.cfg.Topics, layout)
+		_, err = m.survey(ctx, layout.Names(), layout)
 	}
 	switch {
 	case err != nil:
@@ -178,9 +180,16 @@ func (m *Member) attempted(ctx context.Context, err error) {
 	case errors.Is(err, errUnreleased):
 		err = fmt.Errorf("instance %q is still in the group; it is freed when its session ends, unless another process has the same InstanceID: %w", m.cfg.InstanceID, err)
 	}
-	if m.observe(&m.status.Join, time.Now(), err); err != nil {
+	if m.observe(&m.status.Join, time.Now(), err); err != nil && !settling(m.Status().Join) {
 		m.log.Retrying("cannot join the group", err)
 	}
+}
+
+// settling reports whether a fault is only that the coordinator is not ready yet. On a fresh
+// cluster, the first group to ask for one has the offsets topic created.
+func settling(fault source.Fault) bool {
+	return time.Since(fault.Since) < coordinatorTime &&
+		(errors.Is(fault.Err, kafka.GroupCoordinatorNotAvailable) || errors.Is(fault.Err, kafka.GroupLoadInProgress) || errors.Is(fault.Err, kafka.NotCoordinatorForGroup))
 }
 
 // lookAtTopics returns the layout, and reports the topics that cannot be read.
@@ -189,9 +198,9 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 	if err != nil {
 		return nil, err
 	}
-	m.history.see(layout)
+	m.history.found(layout)
 	var fault error
-	for _, name := range m.cfg.Topics {
+	for _, name := range layout.Names() {
 		if err := layout[name].Err; err != nil {
 			fault = fmt.Errorf("topic %q: %w", name, err)
 			m.log.Retrying("waiting for a topic", fault)

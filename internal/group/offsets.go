@@ -37,7 +37,9 @@ func (s *session) Commit(ctx context.Context, positions []source.Position) []sou
 	}
 	results := make([]source.CommitResult, len(positions))
 	for i, pos := range positions {
-		if code, answered := codes[pos.Partition]; answered {
+		if code, answered := codes[pos.Partition]; ofOnePartition(code) && s.m.client.Dropped(ctx, pos.Partition.Topic) {
+			continue // there is nothing left to commit to
+		} else if answered {
 			results[i] = source.CommitResult{Err: cluster.Err(code), Refused: ofOnePartition(code)}
 		} else {
 			results[i].Err = cmp.Or(err, errUnanswered)
@@ -104,7 +106,7 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 			continue
 		}
 		// A broker that takes commits by name would give it to the new log.
-		if topic := layout[id.Topic]; topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
+		if topic, known := layout[id.Topic]; !known || topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
 			codes[id] = int16(kafka.UnknownTopicID)
 			continue
 		}

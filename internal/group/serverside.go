@@ -129,7 +129,7 @@ func (m *Member) resolve(ctx context.Context, epoch int32, assigned []kmsg.Consu
 // sendBeat always says everything, so that a lost request or answer needs no memory.
 func (m *Member) sendBeat(ctx context.Context, epoch int32, held map[record.Partition]holding) (*kmsg.ConsumerGroupHeartbeatResponse, error) {
 	request := &kmsg.ConsumerGroupHeartbeatRequest{
-		Group: m.cfg.Group, MemberID: m.id, MemberEpoch: epoch, InstanceID: m.instance(), SubscribedTopicNames: m.cfg.Topics,
+		Group: m.cfg.Group, MemberID: m.id, MemberEpoch: epoch, InstanceID: m.instance(), SubscribedTopicNames: m.client.Known().Names(),
 		RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()), Topics: []kmsg.ConsumerGroupHeartbeatRequestTopic{},
 	}
 	if m.cfg.Fetch.Rack != "" {

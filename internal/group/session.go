@@ -3,6 +3,8 @@ package group
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -202,9 +204,13 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 // ones that were shared out.
 func (s *session) watchTopics() {
 	for cluster.Sleep(s.live, topicPeriod) {
-		layout, _ := s.m.lookAtTopics(s.live, topicPeriod/2) // the heartbeat reports a cluster that is out of reach
+		layout, err := s.m.lookAtTopics(s.live, topicPeriod/2)
+		if err != nil { // the heartbeat reports a cluster that is out of reach
+			continue
+		}
 		g, round := s.standing()
-		for name, topic := range layout {
+		for _, name := range slices.AppendSeq(layout.Names(), maps.Keys(g.counts)) { // a pattern's topics come and go
+			topic := layout[name]
 			count := int32(len(topic.Leaders))
 			if g.counts == nil || round%2 == 1 || s.revoked.Err() != nil || count == g.counts[name] || topic.Err != nil && !topic.Missing() {
 				continue
@@ -215,6 +221,7 @@ func (s *session) watchTopics() {
 			} else {
 				s.revoke(nil)
 			}
+			break
 		}
 	}
 }

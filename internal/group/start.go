@@ -174,14 +174,14 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 
 // note keeps the partitions that have failed, and logs why.
 func (s *starter) note(left []record.Partition, failures cluster.Failures) {
-	left = slices.DeleteFunc(left, func(p record.Partition) bool { return failures[p] == nil })
+	left = slices.DeleteFunc(left, func(p record.Partition) bool { return failures[p] == nil || s.m.client.Dropped(s.live, p.Topic) })
 	faults := map[record.Partition]source.Fault{} // a new one: Status shares it
 	for _, p := range left {
 		fault := s.faults[p]
 		fault.Observe(time.Now(), failures[p])
 		faults[p] = fault
 	}
-	if s.faults = faults; len(left) > 0 && s.live.Err() == nil {
+	if s.faults = faults; len(left) > 0 && s.live.Err() == nil && !settling(faults[left[0]]) {
 		p := left[0]
 		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(left))
 	}

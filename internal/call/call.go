@@ -1,0 +1,32 @@
+// Package call lets the context of a call say which batch it is of.
+package call
+
+import (
+	"context"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+)
+
+// A Context is its parent, and what From returns.
+type Context struct {
+	context.Context
+	Batch    *core.Batch
+	Group    string
+	Ordering int
+}
+
+type key struct{}
+
+// Value implements context.Context.
+func (c *Context) Value(k any) any {
+	if k == (key{}) {
+		return c
+	}
+	return c.Context.Value(k)
+}
+
+// From returns the innermost Context of ctx.
+func From(ctx context.Context) (*Context, bool) {
+	c, ok := ctx.Value(key{}).(*Context)
+	return c, ok
+}

@@ -1,0 +1,65 @@
+package cluster
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// listPeriod is the least time between two listings of all topics, which cost a large cluster much.
+const listPeriod = 1500 * time.Millisecond
+
+// Discover adds to the client's topics those that match, for as long as they exist. Call it before first use.
+func (c *Client) Discover(match func(topic string) bool) { c.match = match }
+
+// Names returns the topics in order. It is never nil.
+func (l Layout) Names() []string {
+	return append([]string{}, slices.Sorted(maps.Keys(l))...)
+}
+
+// names returns the topics to describe.
+func (c *Client) names(ctx context.Context) ([]string, error) {
+	c.mu.Lock()
+	matched, fresh := c.matched, time.Since(c.listedAt) < listPeriod
+	c.mu.Unlock()
+	if c.match == nil || fresh {
+		return slices.Concat(c.topics, matched), nil
+	}
+	asked := time.Now()
+	response, err := c.metadata(ctx, &kmsg.MetadataRequest{})
+	if err != nil {
+		return nil, err
+	}
+	matched = nil
+	for _, t := range response.Topics {
+		if t.Topic != nil && !t.IsInternal && c.discovers(*t.Topic) {
+			matched = append(matched, *t.Topic)
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !asked.Before(c.listedAt) {
+		c.matched, c.listedAt = matched, asked
+	}
+	return slices.Concat(c.topics, c.matched), nil
+}
+
+func (c *Client) discovers(topic string) bool {
+	return c.match != nil && c.match(topic) && !slices.Contains(c.topics, topic)
+}
+
+// Dropped reports whether a topic was discovered and is gone, so that its faults are no news. If
+// the latest layout still has it, it looks again.
+func (c *Client) Dropped(ctx context.Context, topic string) bool {
+	if !c.discovers(topic) {
+		return false
+	}
+	if _, there := c.Known()[topic]; there {
+		_, _ = c.Layout(ctx, 10*time.Millisecond) // on an error it is still there
+	}
+	_, there := c.Known()[topic]
+	return !there
+}

@@ -1,0 +1,149 @@
+package kqtest
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+var errSink = errors.New("the sink is down")
+
+func values(texts ...string) (msgs []kafka.Message) {
+	for _, text := range texts {
+		msgs = append(msgs, kafka.Message{Value: []byte(text)})
+	}
+	return msgs
+}
+
+func failed(result Result) (offsets []int64) {
+	for _, f := range result.Failed {
+		offsets = append(offsets, f.Message.Offset)
+	}
+	return offsets
+}
+
+func answering(err func() error) kqbatch.ProcessorFunc {
+	return func(context.Context, []kafka.Message) error { return err() }
+}
+
+func TestMessagesComeAsTheyWereGivenWithWhatIsMissing(t *testing.T) {
+	at := time.UnixMilli(1e12).UTC()
+	full := kafka.Message{Topic: "other", Partition: 3, Offset: 70, Key: []byte{}, Time: at, Headers: []kafka.Header{{Key: "nil"}, {Key: "a", Value: []byte("b")}}}
+	result := Run(t, kqbatch.Config{Topic: "orders", Workers: 1, BatchBy: kqbatch.PerPartition, Processors: 1}, kqbatch.ProcessorFunc(func(ctx context.Context, msgs []kafka.Message) error {
+		source, ok := kqbatch.SourceOf(ctx, msgs[0])
+		assert.True(t, ok && source.Group == "test" && source.TopicID != [16]byte{})
+		clear(msgs[0].Value)
+		return nil
+	}), append(values("x", "y"), full))
+	require.NoError(t, result.Err)
+	require.Len(t, result.Calls, 2)
+	if result.Calls[0][0].Topic == "other" {
+		result.Calls[0], result.Calls[1] = result.Calls[1], result.Calls[0]
+	}
+	full.HighWaterMark = 71
+	assert.Equal(t, []kafka.Message{full}, result.Calls[1])
+	assert.Equal(t, "x orders 1", fmt.Sprintf("%s %s %d", result.Calls[0][0].Value, result.Calls[0][1].Topic, result.Calls[0][1].Offset))
+}
+
+func TestPausesAndHoldsAreSkipped(t *testing.T) {
+	var calls atomic.Int64
+	began := time.Now()
+	result := Run(t, kqbatch.Config{MaxRetry: 3, RetryInterval: 60, FlushInterval: 60, CommitInterval: time.Hour}, answering(func() error {
+		if calls.Add(1) == 1 {
+			return kqbatch.Throttled(errSink, time.Hour)
+		}
+		return errSink
+	}), values("a"), kqbatch.WithDeadLetterTopic("dead"))
+	require.NoError(t, result.Err)
+	require.Len(t, result.Failed, 1)
+	assert.Equal(t, 5, result.Failed[0].Attempts)
+	assert.Less(t, time.Since(began), 5*time.Second)
+}
+
+func TestErrIsWhatRunWouldReturn(t *testing.T) {
+	fatal := answering(func() error { return kqbatch.Fatal(errSink) })
+	require.ErrorIs(t, Run(t, kqbatch.Config{}, fatal, values("a")).Err, errSink)
+	require.ErrorContains(t, Run(t, kqbatch.Config{Workers: -1}, fatal, nil).Err, "Workers is -1")
+	assert.Zero(t, Run(t, kqbatch.Config{}, fatal, nil))
+}
+
+// A witness is a test that keeps its failure to itself.
+type witness struct {
+	testing.TB
+	failure string
+}
+
+func (*witness) Log(...any)          {}
+func (w *witness) Fatal(args ...any) { w.failure = fmt.Sprint(args...); runtime.Goexit() }
+
+func TestARunThatCannotEndFailsWithItsCause(t *testing.T) {
+	for cause, tc := range map[string]struct {
+		process kqbatch.ProcessorFunc
+		option  kqbatch.Option
+	}{
+		"the last error was: the sink is down": {process: answering(func() error { return errSink })},
+		"panic: a bug":                         {process: answering(func() error { panic("a bug") })},
+		"a call has not returned":              {process: func(ctx context.Context, _ []kafka.Message) error { <-ctx.Done(); return nil }},
+		"dead-letter limit":                    {answering(func() error { return kqbatch.Permanent(errSink) }), kqbatch.WithDeadLetterLimit(0, time.Hour)},
+		"an error from the limiter":            {answering(nil), kqbatch.WithLimiter(func(context.Context, int) error { return errSink })},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			w, done := &witness{TB: t}, make(chan struct{})
+			go func() {
+				defer close(done)
+				Run(w, kqbatch.Config{OrderedCommit: true, MaxRetry: kqbatch.RetryForever}, tc.process, values("a"), tc.option)
+			}()
+			<-done
+			assert.Contains(t, w.failure, cause)
+		})
+	}
+}
+
+func TestDecode(t *testing.T) {
+	type order struct{ ID int }
+	msgs := append(values(`{"id":1}`, `{"id":"secret"}`, `{"id":3}`, `secret`, ``, `{"id":6}`), kafka.Message{})
+	for name, tc := range map[string]struct {
+		refuse func(kqbatch.Decoded[order], *kqbatch.BatchError) error
+		failed []int64
+	}{
+		"alone": {func(kqbatch.Decoded[order], *kqbatch.BatchError) error { return nil }, []int64{1, 3, 4}},
+		"beside a BatchError": {func(o kqbatch.Decoded[order], failed *kqbatch.BatchError) error {
+			failed.Add(o.Message, errSink)
+			return nil
+		}, []int64{1, 2, 3, 4}},
+		"beside bisection": {func(kqbatch.Decoded[order], *kqbatch.BatchError) error { return kqbatch.Permanent(errSink) }, []int64{1, 2, 3, 4}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			written := map[int64]int{}
+			result := Run(t, kqbatch.Config{Processors: 1}, kqbatch.Decode(json.Unmarshal, func(_ context.Context, orders []kqbatch.Decoded[order]) error {
+				assert.NotEmpty(t, orders)
+				var failed kqbatch.BatchError
+				for _, o := range orders {
+					if written[o.Message.Offset] = o.Value.ID; o.Value.ID == 3 {
+						if err := tc.refuse(o, &failed); err != nil {
+							return err
+						}
+					}
+				}
+				return failed.Err()
+			}), msgs, kqbatch.WithBisect(5))
+			assert.Equal(t, tc.failed, failed(result))
+			assert.Equal(t, map[int64]int{0: 1, 2: 3, 5: 6, 6: 0}, written)
+			require.ErrorAs(t, result.Failed[0].Err, new(*json.UnmarshalTypeError))
+			assert.True(t, kqbatch.IsPermanent(result.Failed[0].Err))
+			assert.NotContains(t, fmt.Sprint(result.Failed[0].Err, result.Failed[len(result.Failed)-2].Err), "'s'")
+		})
+	}
+}
