@@ -5,7 +5,7 @@ KAFKA ?= 4.4.0
 # The slow tests that choose their protocol themselves, or do not depend on it.
 OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastRelease|UncleanElection|Decoding|OutageOfTheSink
 
-.PHONY: test test-kafka test-protocols lint controls soak fuzz chaos bench
+.PHONY: test test-kafka test-protocols lint controls soak fuzz chaos exactly-once bench
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
 test:
@@ -15,7 +15,7 @@ test:
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
 test-kafka:
-	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/install ./examples/... ./kqotel
+	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/exactlyonce ./test/install ./examples/... ./kqotel
 
 test-protocols:
 	for protocol in cooperative server-side; do \
@@ -43,6 +43,9 @@ fuzz:
 
 chaos:
 	go run ./test/chaos $(ARGS)
+
+exactly-once:
+	go run ./test/cmd/withkafka go test -count=1 -v -timeout 30m ./examples/billing -messages 1000000 -kills 100
 
 bench:
 	go run ./bench $(ARGS)

@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/IBM/sarama v1.62.0
 	github.com/jackc/pgx/v5 v5.13.0
-	github.com/kqbatch/kqbatch v0.0.0-00010101000000-000000000000
+	github.com/kqbatch/kqbatch v0.0.0
 	github.com/kqbatch/kqbatch/test v0.0.0-00010101000000-000000000000
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
@@ -52,3 +52,7 @@ replace (
 	github.com/kqbatch/kqbatch => ../
 	github.com/kqbatch/kqbatch/test => ../test
 )
+
+require github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
+
+replace github.com/kqbatch/kqbatch/kqpg => ../kqpg

@@ -29,6 +29,7 @@ var (
 	chart   = flag.String("chart", "", "draw the scale rows, or with -flow the limit, into this PNG or SVG file")
 	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
 	flows   = flag.Bool("flow", false, "run only the rows of flow control")
+	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
 
@@ -100,6 +101,8 @@ func run(ctx context.Context) error {
 	switch {
 	case *deploys:
 		return runDeploys(ctx, os.Stdout, brokers)
+	case *exact:
+		return runExact(ctx, os.Stdout, brokers)
 	case *flows:
 		return runFlow(ctx, os.Stdout, brokers)
 	}

@@ -19,6 +19,8 @@ type dataset struct {
 	Codec      string // if set, the values are about 1 KB of JSON instead of 100 bytes
 }
 
+var singleData = dataset{Name: "single", Partitions: 1, Messages: 3_000_000, Keys: "uniform"}
+
 // A workload is what a contender is run against.
 type workload struct {
 	Data       dataset
@@ -50,7 +52,6 @@ type row struct {
 
 func matrix() []row {
 	var (
-		single  = dataset{Name: "single", Partitions: 1, Messages: 3_000_000, Keys: "uniform"}
 		plain   = dataset{Name: "plain", Partitions: 6, Messages: 15_000_000}
 		peers   = []string{"kafka-go", "sarama", "franz-poll", "franz-wait-all"}
 		allInGo = append([]string{"ordered", "default", "clamped"}, peers...)
@@ -69,12 +70,12 @@ func matrix() []row {
 		return workload{Data: data, Processors: processors, Blocked: true, Duration: 3 * time.Second}
 	}
 	rows := []row{
-		{"slow", "Sink takes 20 ms; 1 partition", slow(single, nil), append([]string{"ordered-skip", "parallel-consumer"}, allInGo...)},
-		{"stragglers", "The same, but 1 % of batches take 500 ms", slow(single, func(w *workload) { w.Stragglers, w.Duration = true, 5*time.Second }),
+		{"slow", "Sink takes 20 ms; 1 partition", slow(singleData, nil), append([]string{"ordered-skip", "parallel-consumer"}, allInGo...)},
+		{"stragglers", "The same, but 1 % of batches take 500 ms", slow(singleData, func(w *workload) { w.Stragglers, w.Duration = true, 5*time.Second }),
 			[]string{"ordered", "ordered-skip", "franz-wait-all", "franz-wait-all-x8", "franz-wait-all-x32", "parallel-consumer"}},
-		{"distant", "Sink takes 20 ms; 20 ms round trip to the broker", slow(single, func(w *workload) { w.RoundTrip = 20 * time.Millisecond }),
+		{"distant", "Sink takes 20 ms; 20 ms round trip to the broker", slow(singleData, func(w *workload) { w.RoundTrip = 20 * time.Millisecond }),
 			[]string{"ordered", "ordered-skip", "clamped", "franz-wait-all"}},
-		{"by-key", "Sink takes 20 ms; 10,000 uniform keys in order", slow(single, nil), []string{"ordered-key", "ordered-key-skip", "parallel-consumer-key"}},
+		{"by-key", "Sink takes 20 ms; 10,000 uniform keys in order", slow(singleData, nil), []string{"ordered-key", "ordered-key-skip", "parallel-consumer-key"}},
 		{"by-key-zipf", "Sink takes 20 ms; 10,000 Zipf keys in order", slow(dataset{Name: "zipf", Partitions: 1, Messages: 500_000, Keys: "zipf"}, nil), []string{"ordered-key"}},
 		{"by-partition", "Sink takes 20 ms; 16 partitions in order", slow(dataset{Name: "sixteen", Partitions: 16, Messages: 800_000}, nil), []string{"ordered-partition", "sarama"}},
 		{"fast", "No-op sink; 6 partitions; uncompressed", fast(plain), allInGo},
@@ -96,7 +97,7 @@ func matrix() []row {
 			contenders = append(contenders, "clamped")
 		}
 		rows = append(rows, row{fmt.Sprint("scale-", n), fmt.Sprintf("Sink takes 100 ms; Processors %d", n),
-			slow(single, func(w *workload) { w.Processors, w.Sink = n, 100*time.Millisecond }), contenders})
+			slow(singleData, func(w *workload) { w.Processors, w.Sink = n, 100*time.Millisecond }), contenders})
 	}
 	return append(rows,
 		row{"blocked", "Blocked sink; a backlog of 1.5 million", blocked(dataset{Name: "tenth", Partitions: 6, Messages: plain.Messages / 10}), []string{"ordered"}},

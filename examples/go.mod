@@ -55,7 +55,7 @@ require (
 	go.yaml.in/yaml/v3 v3.0.6 // indirect
 	golang.org/x/sync v0.25.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
-	golang.org/x/text v0.43.0 // indirect
+	golang.org/x/text v0.44.0 // indirect
 	google.golang.org/protobuf v1.36.12 // indirect
 )
 
@@ -64,3 +64,10 @@ replace (
 	github.com/kqbatch/kqbatch/kqotel => ../kqotel
 	github.com/kqbatch/kqbatch/test => ../test
 )
+
+require (
+	github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
+	golang.org/x/term v0.0.0-20210927222741-03fcf44c2211
+)
+
+replace github.com/kqbatch/kqbatch/kqpg => ../kqpg

@@ -3,7 +3,7 @@ module github.com/kqbatch/kqbatch/kqotel
 go 1.26.0
 
 require (
-	github.com/kqbatch/kqbatch v0.0.0-20261226162601-b7496aa83c1b
+	github.com/kqbatch/kqbatch v0.0.0-20261226165933-85cabc3d8c13
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel v1.48.0

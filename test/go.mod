@@ -3,7 +3,7 @@ module github.com/kqbatch/kqbatch/test
 go 1.26.0
 
 require (
-	github.com/kqbatch/kqbatch v0.0.0-00010101000000-000000000000
+	github.com/kqbatch/kqbatch v0.0.0
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go v1.22.3
@@ -16,13 +16,23 @@ require (
 
 require (
 	github.com/emirpasic/gods v1.18.1 // indirect
+	github.com/jackc/pgpassfile v1.0.0 // indirect
+	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
+	github.com/jackc/puddle/v2 v2.2.3 // indirect
 	github.com/klauspost/compress v1.20.5 // indirect
 	github.com/pierrec/lz4/v4 v4.1.34 // indirect
 	github.com/xdg-go/pbkdf2 v1.0.0 // indirect
 	github.com/xdg-go/scram v1.1.2 // indirect
 	github.com/xdg-go/stringprep v1.0.4 // indirect
 	go.yaml.in/yaml/v3 v3.0.6 // indirect
-	golang.org/x/text v0.23.0 // indirect
+	golang.org/x/text v0.44.0 // indirect
 )
 
 replace github.com/kqbatch/kqbatch => ../
+
+require (
+	github.com/jackc/pgx/v5 v5.13.0
+	github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
+)
+
+replace github.com/kqbatch/kqbatch/kqpg => ../kqpg

@@ -3,12 +3,14 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"maps"
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -21,6 +23,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/kqtest"
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -147,12 +151,21 @@ func TestTheTableEqualsASerialReplayAfterKillsAndADatabaseCrash(t *testing.T) {
 	}
 	t.Logf("%d events, %d rows, %d bad events, %d dead letters", len(records), len(want), len(bad), len(dead))
 
-	// A call of a former owner that lands now changes nothing.
+	// Old events that come again, as those of a former owner may, change nothing.
 	pool, err := pgxpool.New(t.Context(), db.URL)
 	require.NoError(t, err)
 	defer pool.Close()
-	for _, r := range records[:300] {
-		_ = (&sink{pool}).ProcessBatch(t.Context(), []kafka.Message{{Key: r.Key, Value: r.Value, Offset: r.Offset}}) // some are bad
-	}
+	cfg := kqbatch.Config{Topic: topic, Group: rig.Name(), Offset: "first", StopAtEnd: true, Workers: 1}
+	require.NoError(t, kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: cluster.Addrs}), cfg, kqbatch.ProcessorFunc(func(ctx context.Context, msgs []kafka.Message) error {
+		if msgs[0].Offset == 0 {
+			_ = (&sink{pool}).ProcessBatch(ctx, msgs[:20]) // some are bad
+		}
+		return nil
+	})).Run(t.Context()))
 	assert.Equal(t, want, readTable(t, db.URL))
+
+	// Those of a topic that is created again do, from offset 0 on. Each run of kqtest has a topic of its own.
+	id := slices.Min(slices.Collect(maps.Keys(want)))
+	require.Empty(t, kqtest.Run(t, cfg, &sink{pool}, []kafka.Message{{Key: []byte(id), Value: []byte(`{"name":"new","balance":1}`)}}).Failed)
+	assert.Equal(t, account{"new", 1}, readTable(t, db.URL)[id])
 }

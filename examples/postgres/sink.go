@@ -16,9 +16,11 @@ import (
 
 // ByKey keeps a key in order within one consumer. But a replay takes the key back
 // to older events, and a call that was cut short can land after the next owner's.
-// So each row keeps the offset that wrote it, and only a higher one replaces it.
+// So each row keeps the place of the event that wrote it, and only a later one replaces it.
 // A deleted row stays, marked, or an old event would bring it back.
 //
+// A truncated log reuses offsets under a higher leader epoch, and a topic that is created
+// again under another id. Ids have no order, so an event with another one always counts.
 // Offsets compare only within a partition: do not add partitions to the topic.
 const schema = `
 CREATE TABLE IF NOT EXISTS account_versions (
@@ -28,19 +30,21 @@ CREATE TABLE IF NOT EXISTS account_versions (
 	deleted      boolean NOT NULL,
 	kafka_offset bigint NOT NULL
 );
+ALTER TABLE account_versions ADD COLUMN IF NOT EXISTS leader_epoch integer, ADD COLUMN IF NOT EXISTS topic_id bytea;
 CREATE OR REPLACE VIEW accounts AS SELECT id, name, balance FROM account_versions WHERE NOT deleted`
 
 // One statement cannot change a row twice, so it takes each key's newest event.
 // An older one in the same batch is never checked, and so is never a dead letter.
 // Sorted rows keep two overlapping owners from deadlocking.
 const apply = `
-INSERT INTO account_versions
-SELECT DISTINCT ON (id) * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::boolean[], $5::bigint[])
-	AS event(id, name, balance, deleted, kafka_offset)
+INSERT INTO account_versions AS v
+SELECT DISTINCT ON (id) * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::boolean[], $5::bigint[], $6::integer[], $7::bytea[])
+	AS event(id, name, balance, deleted, kafka_offset, leader_epoch, topic_id)
 ORDER BY id, kafka_offset DESC
 ON CONFLICT (id) DO UPDATE
-SET name = excluded.name, balance = excluded.balance, deleted = excluded.deleted, kafka_offset = excluded.kafka_offset
-WHERE account_versions.kafka_offset < excluded.kafka_offset`
+SET name = excluded.name, balance = excluded.balance, deleted = excluded.deleted,
+	kafka_offset = excluded.kafka_offset, leader_epoch = excluded.leader_epoch, topic_id = excluded.topic_id
+WHERE v.topic_id IS DISTINCT FROM excluded.topic_id OR (v.leader_epoch, v.kafka_offset) < (excluded.leader_epoch, excluded.kafka_offset)`
 
 type account struct {
 	Name    string `json:"name"`
@@ -67,6 +71,8 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		ids, names        []string
 		balances, offsets []int64
 		deleted           []bool
+		epochs            []int32
+		topicIDs          [][]byte
 	)
 	for _, m := range msgs {
 		a, ok := parse(m.Value)
@@ -76,11 +82,13 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		}
 		ids, names, balances = append(ids, string(m.Key)), append(names, a.Name), append(balances, a.Balance)
 		deleted, offsets = append(deleted, m.Value == nil), append(offsets, m.Offset)
+		source, _ := kqbatch.SourceOf(ctx, m) // every message of a call has one
+		epochs, topicIDs = append(epochs, source.LeaderEpoch), append(topicIDs, source.TopicID[:])
 	}
-	if _, err := s.pool.Exec(ctx, apply, ids, names, balances, deleted, offsets); err != nil {
+	if _, err := s.pool.Exec(ctx, apply, ids, names, balances, deleted, offsets, epochs, topicIDs); err != nil {
 		return classify(err)
 	}
-	return &failed
+	return failed.Err()
 }
 
 // classify marks the errors that some row has caused: classes 22 (data), 23

@@ -1,3 +1,5 @@
+//go:build unix
+
 // Package install tries the README's install steps on the committed HEAD, from a
 // module outside the checkout.
 package install
@@ -6,11 +8,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch/test/rig"
 )
@@ -28,7 +33,7 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 
 func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 	rig.NeedReal(t) // not for the broker's sake: `make test` should not need git or a module proxy
-	cluster := rig.New(t)
+	cluster, db := rig.New(t), rig.StartPostgres(t)
 	root, head := run(t, ".", nil, "git", "rev-parse", "--show-toplevel"), run(t, ".", nil, "git", "rev-parse", "HEAD")
 	proxy := "file://" + filepath.Join(run(t, ".", nil, "go", "env", "GOMODCACHE"), "cache", "download") + "," + run(t, ".", nil, "go", "env", "GOPROXY")
 	work := t.TempDir()
@@ -37,6 +42,7 @@ func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 	try := func(route string, env []string, steps ...[]string) {
 		dir, topic := filepath.Join(work, route), cluster.Topic(1)
 		require.NoError(t, os.CopyFS(dir, os.DirFS("testdata")))
+		require.NoError(t, os.CopyFS(filepath.Join(dir, "events"), os.DirFS("../../examples/events")))
 		env = append([]string{"GOWORK=off", "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOMODCACHE=" + cache, "GOPROXY=" + proxy, "GONOSUMDB=*"}, env...)
 		run(t, dir, env, "go", "mod", "init", "example.com/app")
 		for _, step := range steps {
@@ -45,15 +51,34 @@ func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 		run(t, dir, env, "go", "mod", "tidy")
 		assert.Equal(t, `got {"id":1} refused`, run(t, dir, env, "go", "run", "./base", cluster.Addrs[0], topic), route)
 		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./otel", cluster.Addrs[0], topic), route)
+		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./pg", cluster.Addrs[0], topic, db.URL), route)
 		assert.EqualValues(t, 1, cluster.Committed(topic, topic)[0], route)
+		if route == "clone" {
+			tryEvents(t, cluster, dir, env)
+		}
 	}
 
-	try("clone", nil, []string{"go", "mod", "edit", "-replace", module + "=" + root, "-replace", module + "/kqotel=" + root + "/kqotel"})
+	try("clone", nil, []string{"go", "mod", "edit", "-replace", module + "=" + root, "-replace", module + "/kqotel=" + root + "/kqotel", "-replace", module + "/kqpg=" + root + "/kqpg"})
 	try("git", []string{"GOPRIVATE=" + module, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + root + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module},
-		[]string{"go", "get", module + "@" + head, module + "/kqotel@" + head})
+		[]string{"go", "get", module + "@" + head, module + "/kqotel@" + head, module + "/kqpg@" + head})
 
 	// That left module zips in the cache, which has the layout of a proxy.
 	version := run(t, filepath.Join(work, "git"), []string{"GOWORK=off", "GOMODCACHE=" + cache}, "go", "list", "-m", "-f", "{{.Version}}", module)
 	try("zip", []string{"GOMODCACHE=" + cache + "-2", "GOPROXY=file://" + filepath.Join(cache, "cache", "download") + "," + proxy},
-		[]string{"go", "get", module + "@" + version, module + "/kqotel@" + version})
+		[]string{"go", "get", module + "@" + version, module + "/kqotel@" + version, module + "/kqpg@" + version})
+}
+
+// tryEvents runs the shortest complete example, and its unit test.
+func tryEvents(t *testing.T, cluster *rig.Cluster, dir string, env []string) {
+	assert.Less(t, strings.Count(run(t, dir, nil, "cat", "events/main.go", "events/main_test.go"), "\n")+1, 60)
+	run(t, dir, env, "go", "test", "./events")
+	topic := "events." + rig.Name()
+	require.NoError(t, rig.CreateTopic(t.Context(), cluster.Admin, topic, 1))
+	if err := rig.CreateTopic(t.Context(), cluster.Admin, "events.dead", 1); err != nil {
+		require.ErrorIs(t, err, kerr.TopicAlreadyExists)
+	}
+	cluster.Produce(&kgo.Record{Topic: topic, Value: []byte(topic)}, &kgo.Record{Topic: topic, Value: []byte(`{"user":"ada","action":"login"}`)})
+	env = append(env, "APP_BROKERS="+cluster.Addrs[0], "APP_GROUP="+topic, "APP_STOP_AT_END=yes")
+	assert.Contains(t, run(t, dir, env, "go", "run", "./events"), topic+`: {"ada" "login"}`)
+	assert.True(t, slices.ContainsFunc(cluster.Read("events.dead"), func(r *kgo.Record) bool { return string(r.Value) == topic }))
 }

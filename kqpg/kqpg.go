@@ -1,0 +1,164 @@
+// Package kqpg applies each Kafka message to PostgreSQL exactly once, with any number of
+// batches at once. It needs PostgreSQL 14 and Kafka 3.1, or later.
+//
+// Your function runs in a transaction that also records which offsets it was given. A message
+// that is already recorded is left out, and of two transactions that have the same one, only
+// the first commits. docs/exactly-once.md has the limits and the tables.
+package kqpg
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch"
+)
+
+// A Sink is a kqbatch.BatchProcessor. It is safe for concurrent use, also by many consumers.
+type Sink struct {
+	pool   *pgxpool.Pool
+	apply  func(context.Context, pgx.Tx, []kafka.Message) error
+	schema string
+	log    kqbatch.Logger
+
+	begin    atomic.Pointer[string] // the statement, once the tables are known to be there
+	skipped  atomic.Int64
+	loggedAt atomic.Int64 // in Unix seconds
+}
+
+// An Option configures a Sink.
+type Option func(*Sink)
+
+// WithSchema keeps the Sink's tables in a schema, which is created if it is missing. The name is
+// taken as it is, case and all. By default they are found, and made, by the search path.
+func WithSchema(name string) Option { return func(s *Sink) { s.schema = name } }
+
+// WithLogger replaces slog.Default().
+func WithLogger(logger kqbatch.Logger) Option { return func(s *Sink) { s.log = logger } }
+
+// New returns a Sink that calls apply. It does no I/O. The pool needs a connection for each call at once.
+//
+// apply is given the messages of a batch that are not recorded yet, never none, and answers as
+// a processor does. Any error rolls the transaction back. After a BatchError, apply is called again
+// without the messages that it named, and those behind them under the consumer's Ordering. It is
+// also called again after a deadlock or a serialization failure. So it must do nothing but use
+// the transaction, which it cannot end, and must not change the bytes of the messages.
+func New(pool *pgxpool.Pool, apply func(context.Context, pgx.Tx, []kafka.Message) error, opts ...Option) *Sink {
+	s := &Sink{pool: pool, apply: apply, log: slog.Default()}
+	for _, opt := range opts {
+		opt(s)
+	}
+	return s
+}
+
+// Skipped counts the messages that were left out because they were recorded already: the
+// repeats after a crash, and what a backward seek delivers without Forget.
+func (s *Sink) Skipped() int64 { return s.skipped.Load() }
+
+// An entry is a message of a call, and its index there.
+type entry struct {
+	kqbatch.Source
+	index int
+}
+
+func locate(ctx context.Context, msgs []kafka.Message) ([]entry, error) {
+	entries := make([]entry, len(msgs))
+	for i, m := range msgs {
+		source, ok := kqbatch.SourceOf(ctx, m)
+		switch {
+		case !ok:
+			return nil, kqbatch.Fatal(errors.New("kqpg: a message has no Source; pass on the context, topic, partition and offset that kqbatch or kqtest gave"))
+		case source.TopicID == [16]byte{} || source.LeaderEpoch < 0:
+			return nil, kqbatch.Fatal(errors.New("kqpg: the broker gives no topic id or no leader epoch, so a reused offset could not be told from a repeat; it needs Kafka 3.1 or later"))
+		}
+		entries[i] = entry{source, i}
+	}
+	return entries, nil
+}
+
+// ProcessBatch implements kqbatch.BatchProcessor.
+func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	if s.apply == nil {
+		return kqbatch.Fatal(errors.New("kqpg: New was given no function"))
+	}
+	entries, err := locate(ctx, msgs)
+	var failed kqbatch.BatchError
+	for err == nil && len(entries) > 0 {
+		var rest []entry
+		err = s.once(ctx, entries, func(tx pgx.Tx, fresh []entry) error {
+			answer := s.apply(ctx, tx, pick(msgs, fresh))
+			each, named := kqbatch.ErrorsOf(answer, pick(msgs, fresh))
+			switch {
+			case !named, conflicted(answer):
+				return answer
+			case errors.Join(each...) == nil:
+				return nil
+			}
+			rest = sift(msgs, fresh, each, &failed)
+			return errNamed
+		})
+		if entries = rest; errors.Is(err, errNamed) {
+			err = nil
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return failed.Err()
+}
+
+var errNamed = errors.New("some messages have failed")
+
+func pick(msgs []kafka.Message, entries []entry) []kafka.Message {
+	picked := make([]kafka.Message, len(entries))
+	for i, e := range entries {
+		picked[i] = msgs[e.index]
+	}
+	return picked
+}
+
+// sift adds to failed the entries that have an error, and returns those that are not behind one in their lane.
+func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.BatchError) (rest []entry) {
+	type lane struct {
+		topic, key string
+		partition  int
+	}
+	broken := map[lane]bool{}
+	for i, e := range entries {
+		m := msgs[e.index]
+		l, ordered := lane{topic: e.Topic, partition: e.Partition}, e.Ordering == kqbatch.ByPartition
+		if e.Ordering == kqbatch.ByKey {
+			l.key, ordered = string(m.Key), m.Key != nil
+		}
+		switch {
+		case each[i] != nil:
+			failed.Add(m, each[i])
+			broken[l] = broken[l] || ordered
+		case !ordered || !broken[l]:
+			rest = append(rest, e)
+		}
+	}
+	return rest
+}
+
+// leaveOut returns the entries that are not recorded, and counts the others.
+func (s *Sink) leaveOut(entries []entry, recorded func(entry) bool) []entry {
+	i := slices.IndexFunc(entries, recorded)
+	if i < 0 {
+		return entries
+	}
+	first, fresh := entries[i], slices.DeleteFunc(slices.Clone(entries), recorded)
+	total := s.skipped.Add(int64(len(entries) - len(fresh)))
+	if now, last := time.Now().Unix(), s.loggedAt.Load(); now-last >= 10 && s.loggedAt.CompareAndSwap(last, now) {
+		s.log.Warn("kqpg: leaving out messages that are recorded already; that is normal after a crash, and a replay needs Forget",
+			"group", first.Group, "topic", first.Topic, "partition", first.Partition, "offset", first.Offset, "skipped", total)
+	}
+	return fresh
+}
