@@ -47,16 +47,16 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		items, sent = append(items, item{fmt.Sprintf("%s/%d/%d", m.Topic, m.Partition, m.Offset), m.Value}), append(sent, m)
 	}
 	if len(items) == 0 {
-		return &failed
+		return failed.Err()
 	}
 	results, retryAfter, err := s.post(ctx, items)
 	if err != nil {
-		return err // not &failed, which would say that the others were written
+		return err // not failed, which would say that the others were written
 	}
 	for i, r := range results {
 		failed.Add(sent[i], statusError(r.Status, retryAfter))
 	}
-	return &failed
+	return failed.Err()
 }
 
 func (s *sink) post(ctx context.Context, items []item) (results []result, retryAfter string, err error) {

@@ -22,6 +22,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"golang.org/x/term"
 
 	"github.com/kqbatch/kqbatch"
 )
@@ -134,7 +135,7 @@ func drain(ctx context.Context, out io.Writer, k *kqbatch.Kafka, cfg kqbatch.Con
 	if err := consumer.Start(ctx); err != nil {
 		return 0, err
 	}
-	unhealthy := watch(ctx, out, consumer, mode, int64(messages))
+	unhealthy := watch(ctx, terminal(out), consumer, mode, int64(messages))
 	stopCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 	defer cancel()
 	if err := errors.Join(unhealthy, consumer.Stop(stopCtx)); err != nil {
@@ -146,11 +147,20 @@ func drain(ctx context.Context, out io.Writer, k *kqbatch.Kafka, cfg kqbatch.Con
 		repeated += max(times-1, 0)
 	}
 	rate := float64(messages) / s.last.Sub(s.first).Seconds()
-	fmt.Fprintf(out, "\r%-8s %7.0f messages/s, %d lost, %d repeated%10s\n", mode, rate, lost, repeated, "")
+	fmt.Fprintf(terminal(out), "\r%50s\r", "")
+	fmt.Fprintf(out, "%-8s %7.0f messages/s, %d lost, %d repeated\n", mode, rate, lost, repeated)
 	if lost > 0 || repeated > 0 {
 		return 0, errors.New("messages were lost or repeated")
 	}
 	return rate, nil
+}
+
+// terminal returns out if a person is watching it, and otherwise nowhere.
+func terminal(out io.Writer) io.Writer {
+	if file, ok := out.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		return out
+	}
+	return io.Discard
 }
 
 // watch shows the committed offset until it reaches end, or stops moving.

@@ -4,14 +4,20 @@
 //	KAFKA_TOPICS, KAFKA_GROUP    required; topics are comma-separated
 //	KAFKA_BROKERS                default localhost:9092
 //	KAFKA_DEAD_LETTER_TOPIC      default KAFKA_GROUP.dead
-//	KAFKA_INSTANCE_ID            for static membership
+//	KAFKA_PROCESSORS and so on   any field of kqbatch.Config
 //	KAFKA_TLS, KAFKA_CA_FILE     true, or a file of PEM certificates, turns TLS on
 //	KAFKA_SASL                   PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512,
 //	                             with KAFKA_USERNAME and KAFKA_PASSWORD
 //	STALL_TIMEOUT                default 5m
 //	LISTEN                       default 127.0.0.1:8080; in a container, use :8080
+//	OPS_LISTEN                   default 127.0.0.1:8081; it has no login
 //
 // /healthz fails for any cause, /livez only for a stall. /stats is JSON.
+// An operator can POST these to OPS_LISTEN:
+//
+//	/pause?topic=T&partition=3, /resume?topic=T   with no partition, all of them
+//	/seek?topic=T&partition=3&offset=1201, /seek?ago=1h
+//	/redrive   writes the dead letters again; those that fail go to their topic + ".again"
 package main
 
 import (
@@ -66,9 +72,18 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 	if err != nil {
 		return err
 	}
-	consumer := kqbatch.New(kqbatch.NewKafka(s.kafka), s.consumer, write, telemetry.Option(), kqbatch.WithLogger(log),
-		kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
-		kqbatch.WithBisect(10), kqbatch.WithDeadLetterTopic(s.deadLetterTopic))
+	consume := func(cfg kqbatch.Config, p kqbatch.BatchProcessor, deadLetterTopic string) *kqbatch.Consumer {
+		return kqbatch.New(kqbatch.NewKafka(s.kafka), cfg, p, telemetry.Option(), kqbatch.WithLogger(log),
+			kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
+			kqbatch.WithBisect(10), kqbatch.WithDeadLetterTopic(deadLetterTopic), kqbatch.WithDeadLetterLimit(100, time.Hour))
+	}
+	consumer := consume(s.consumer, write, s.deadLetterTopic)
+	redrive := func(ctx context.Context) error { // its group remembers which letters are done
+		cfg := s.consumer
+		cfg.Topic, cfg.Topics, cfg.TopicPattern = s.deadLetterTopic, nil, ""
+		cfg.Group, cfg.InstanceID, cfg.Offset, cfg.Workers, cfg.StopAtEnd = cfg.Group+".redrive", "", "first", 1, true
+		return consume(cfg, kqbatch.Redrive(write), s.deadLetterTopic+".again").Run(ctx)
+	}
 	if _, err := telemetry.Observe(consumer); err != nil {
 		return err
 	}
@@ -81,14 +96,15 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 		w.Header().Set("Content-Type", "application/json")
 		_ = json.NewEncoder(w).Encode(consumer.Stats()) // fails only if the client has gone
 	})
-	listener, err := net.Listen("tcp", s.listen)
-	if err != nil {
-		return err
+	for i, handler := range []http.Handler{mux, controls(consumer, redrive)} {
+		listener, err := net.Listen("tcp", []string{s.listen, s.opsListen}[i])
+		if err != nil {
+			return err
+		}
+		server := &http.Server{Handler: handler, ReadHeaderTimeout: 5 * time.Second}
+		defer server.Close()      // after the drain, so that probes and scrapes see it through
+		go server.Serve(listener) //nolint:errcheck // ends with Close
 	}
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: 5 * time.Second}
-	defer server.Close()      // after the drain, so that probes and scrapes see it through
-	go server.Serve(listener) //nolint:errcheck // ends with Close
-
 	return consumer.Run(ctx)
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -10,6 +11,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/segmentio/kafka-go"
@@ -20,6 +22,7 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -29,9 +32,9 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 	for range 5 {
 		cluster.Produce(&kgo.Record{Topic: topic})
 	}
-	listen, err := rig.FreeAddrs(1)
+	listen, err := rig.FreeAddrs(2)
 	require.NoError(t, err)
-	vars := map[string]string{"KAFKA_BROKERS": strings.Join(cluster.Addrs, ", "), "KAFKA_TOPICS": topic, "KAFKA_GROUP": rig.Name(), "STALL_TIMEOUT": "2s", "LISTEN": listen[0]}
+	vars := map[string]string{"KAFKA_BROKERS": strings.Join(cluster.Addrs, ", "), "KAFKA_TOPICS": topic, "KAFKA_GROUP": rig.Name(), "STALL_TIMEOUT": "2s", "LISTEN": listen[0], "OPS_LISTEN": listen[1]}
 	if secure := os.Getenv(rig.SecureVar); secure != "" {
 		vars["KAFKA_BROKERS"], vars["KAFKA_CA_FILE"] = secure, os.Getenv(rig.CertVar)
 		vars["KAFKA_SASL"], vars["KAFKA_USERNAME"], vars["KAFKA_PASSWORD"] = "plain", rig.User, rig.Password
@@ -104,4 +107,62 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 	assert.NotContains(t, err.Error(), "hunter2")
+}
+
+func TestAnOperatorPausesSeeksAndRedrives(t *testing.T) {
+	cluster, group := rig.New(t), rig.Name()
+	topic := cluster.Topic(1)
+	listen, err := rig.FreeAddrs(2)
+	require.NoError(t, err)
+	for name, value := range map[string]string{
+		"KAFKA_BROKERS": cluster.Addrs[0], "KAFKA_TOPICS": topic, "KAFKA_GROUP": group, "KAFKA_WORKERS": "1", "KAFKA_MIN_BYTES": "1",
+		"KAFKA_CHUNK_SIZE": "1", "KAFKA_DEAD_LETTER_TOPIC": cluster.Topic(1), "LISTEN": listen[0], "OPS_LISTEN": listen[1],
+	} {
+		t.Setenv(name, value)
+	}
+	var (
+		mended  atomic.Bool
+		written [4]atomic.Int64
+	)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	result := make(chan error, 1)
+	go func() {
+		result <- run(ctx, slog.New(slog.DiscardHandler), func(_ context.Context, msgs []kafka.Message) error {
+			if msgs[0].Offset == 0 && !mended.Load() {
+				return kqbatch.Permanent(errors.New("a bug"))
+			}
+			written[msgs[0].Offset].Add(1)
+			return nil
+		})
+	}()
+	post := func(path string) string {
+		response, err := http.Post("http://"+listen[1]+path, "", nil)
+		require.NoError(t, err)
+		defer response.Body.Close()
+		body, _ := io.ReadAll(response.Body)
+		return strings.TrimSpace(string(body))
+	}
+	reaches := func(offset int64, times ...int64) {
+		t.Helper()
+		rig.Until(t, fmt.Sprint("the commit is at ", offset), func() bool { return cluster.Committed(group, topic)[0] == offset })
+		assert.Equal(t, times, []int64{written[0].Load(), written[1].Load(), written[2].Load(), written[3].Load()})
+	}
+	cluster.Produce(&kgo.Record{Topic: topic}, &kgo.Record{Topic: topic})
+	reaches(2, 0, 1, 0, 0)
+
+	require.Equal(t, "ok", post("/pause?topic="+topic))
+	cluster.Produce(&kgo.Record{Topic: topic}, &kgo.Record{Topic: topic})
+	assert.Contains(t, post("/seek?partition=0&offset=9&topic="+topic), "want one from 0 to 4")
+	require.Equal(t, "ok", post("/seek?partition=0&offset=3&topic="+topic))
+	require.Equal(t, "ok", post("/resume?partition=0&topic="+topic))
+	reaches(4, 0, 1, 0, 1)
+
+	mended.Store(true)
+	require.Equal(t, "ok", post("/redrive"))
+	reaches(4, 1, 1, 0, 1)
+	require.Equal(t, "ok", post("/seek?ago=1h"))
+	reaches(4, 2, 2, 1, 2)
+	stop()
+	assert.NoError(t, <-result)
 }

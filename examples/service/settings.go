@@ -19,10 +19,10 @@ import (
 )
 
 type settings struct {
-	kafka           kqbatch.KafkaConfig
-	consumer        kqbatch.Config
-	deadLetterTopic string
-	listen          string
+	kafka             kqbatch.KafkaConfig
+	consumer          kqbatch.Config
+	deadLetterTopic   string
+	listen, opsListen string
 }
 
 func env(name string) string { return strings.TrimSpace(os.Getenv(name)) }
@@ -31,25 +31,26 @@ func settingsFromEnv() (settings, error) {
 	s := settings{
 		kafka: kqbatch.KafkaConfig{Brokers: []string{cmp.Or(env("KAFKA_BROKERS"), "localhost:9092")}},
 		consumer: kqbatch.Config{
-			Topics: strings.Split(env("KAFKA_TOPICS"), ","), Group: env("KAFKA_GROUP"), InstanceID: env("KAFKA_INSTANCE_ID"),
 			Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative, MaxRetry: kqbatch.RetryForever,
-			ProcessTimeout: 15 * time.Second,
-			DrainTimeout:   25 * time.Second, // leaves 5 s of a 30 s grace period
+			CrashLimit: 3, ProcessTimeout: 15 * time.Second,
+			DrainTimeout: 25 * time.Second, // leaves 5 s of a 30 s grace period
 		},
 		deadLetterTopic: cmp.Or(env("KAFKA_DEAD_LETTER_TOPIC"), env("KAFKA_GROUP")+".dead"),
 		listen:          cmp.Or(env("LISTEN"), "127.0.0.1:8080"),
+		opsListen:       cmp.Or(env("OPS_LISTEN"), "127.0.0.1:8081"),
 	}
-	var tlsErr, saslErr, stallErr error
+	var tlsErr, saslErr error
 	s.kafka.TLS, tlsErr = tlsFromEnv()
 	s.kafka.SASL, saslErr = saslFromEnv()
-	if s.consumer.StallTimeout, stallErr = time.ParseDuration(cmp.Or(env("STALL_TIMEOUT"), "0")); stallErr != nil {
+	stallErr := s.consumer.Set("StallTimeout", env("STALL_TIMEOUT"))
+	if stallErr != nil {
 		stallErr = fmt.Errorf("STALL_TIMEOUT: %w", stallErr)
 	}
-	var unset error
-	if env("KAFKA_TOPICS") == "" || env("KAFKA_GROUP") == "" {
-		unset = errors.New("set KAFKA_TOPICS and KAFKA_GROUP")
+	envErr := s.consumer.LoadEnv("KAFKA")
+	if env("KAFKA_GROUP") == "" || env("KAFKA_TOPIC")+env("KAFKA_TOPICS")+env("KAFKA_TOPIC_PATTERN") == "" {
+		envErr = errors.Join(envErr, errors.New("set KAFKA_TOPICS and KAFKA_GROUP"))
 	}
-	return s, errors.Join(unset, tlsErr, saslErr, stallErr)
+	return s, errors.Join(envErr, tlsErr, saslErr, stallErr)
 }
 
 func tlsFromEnv() (*tls.Config, error) {
