@@ -95,6 +95,10 @@ type Config struct {
 	// BufferBytes bounds each worker's memory for unsettled messages. One record
 	// batch that is larger still passes. Default 64 MiB.
 	BufferBytes int
+	// ReuseBuffers recycles memory, for speed: the slice and the bytes that a processor is given are
+	// valid only until it returns. Error handlers and dead-letter functions may still keep theirs.
+	// Under the race detector and in kqtest, what is recycled is spoiled first.
+	ReuseBuffers bool `json:",omitempty"`
 	// MinBytes and MaxBytes are the sizes of a fetch. Default 1024 and 10 MiB.
 	MinBytes, MaxBytes int
 

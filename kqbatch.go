@@ -27,7 +27,8 @@ import (
 // one. It may change the bytes of keys, values and headers only in a call that
 // returns nil. A message that is kept pins the buffer that it points into, about
 // 256 KiB or one record batch, and up to MaxBytes while a backlog goes through at
-// full speed. So copy what is kept for long.
+// full speed. So copy what is kept for long. With Config.ReuseBuffers, nothing may
+// be kept without a copy.
 //
 // The context has the values of the one given to Start, but is cancelled only
 // when the work is cut short, and then the call's result is ignored.

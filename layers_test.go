@@ -19,12 +19,12 @@ var impure = regexp.MustCompile(`time\.(Now|Since|Until|Sleep|After|AfterFunc|Ti
 func TestLayers(t *testing.T) {
 	for dir, allowed := range map[string]string{
 		"ordered":         "cmp slices binaryheap",
-		"accumulator":     "slices time",
+		"accumulator":     "cmp heap maps slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
 		"internal/core":   "errors fmt iter math slices time kafka-go accumulator ordered flow record resume source spans",
 		"internal/flow":   "math bits slices sync time",
-		"worker": "cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
+		"worker": "bytes cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
 			"kafka-go call core flow logs record resume source",
 	} {
 		pkg, err := build.ImportDir(dir, 0)

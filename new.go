@@ -16,6 +16,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
+	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/standin"
 	"github.com/kqbatch/kqbatch/worker"
 )
@@ -90,6 +91,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MinBytes: cfg.MinBytes, MaxBytes: cfg.MaxBytes, Prefetch: prefetch, MinShare: 1 << 20,
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
 			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
+			Memory:        &record.Memory{Recycle: cfg.ReuseBuffers, Large: min(cfg.BufferBytes/2, math.MaxInt/maxWorkers) * cfg.Workers},
 			ReadCommitted: cfg.ReadCommitted, Rack: brokers.Rack, FromFirst: cfg.Offset == offsetFirst,
 		},
 	}
@@ -112,7 +114,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}
 	standIn, rehearsal := processor.(standin.Cluster)
-	if rehearsal {
+	if pipeline.Reuse, pipeline.Spoil = cfg.ReuseBuffers, cfg.ReuseBuffers && (racing || rehearsal); rehearsal {
 		pipeline.FlushInterval, pipeline.CommitInterval = 2*time.Millisecond, 0
 		pipeline.Backoff, pipeline.NoHolds, pipeline.GaveUp = standIn.Pause, true, standIn.GaveUp
 		if c.deadLetters != nil {

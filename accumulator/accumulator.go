@@ -6,6 +6,8 @@
 package accumulator
 
 import (
+	"cmp"
+	"maps"
 	"slices"
 	"time"
 )
@@ -44,23 +46,22 @@ type Batch[T any] struct {
 	lanes []uint64
 }
 
-type entry[T any] struct {
-	item   T
-	added  time.Duration // since the accumulator's epoch
-	lane   uint64
-	weight int
-}
-
 // An Accumulator holds items until they are cut into a batch. It is not safe
 // for concurrent use.
 type Accumulator[T any] struct {
-	cfg     Config[T]
-	epoch   time.Time
-	entries []entry[T] // entries[head:] are waiting, oldest first
-	head    int
-	weight  int                 // of those waiting
-	busy    map[uint64]struct{} // lanes of the batches that are out
-	picked  []int               // scratch: ascending indexes into waiting()
+	cfg          Config[T]
+	epoch        time.Time
+	seq          uint64 // of the last item
+	weight, free int    // of the items that wait, and of those whose lane is free
+
+	entries    []entry[T]
+	spare      int // the first entry that is not in use
+	laneless   lane
+	lanes      map[uint64]*lane // the others that are busy or not empty
+	spareLanes []*lane
+	ready      laneHeap
+
+	picked, touched []*lane // the lane of each picked entry, and each of those lanes once
 }
 
 // New returns an empty accumulator. It panics if cfg breaks a rule of Config.
@@ -68,10 +69,8 @@ func New[T any](cfg Config[T]) *Accumulator[T] {
 	if cfg.Count <= 0 || cfg.Bytes > 0 && cfg.Size == nil || cfg.Weight != nil && cfg.Split == nil {
 		panic("accumulator: Count must be positive, Bytes needs Size, and Weight needs Split")
 	}
-	return &Accumulator[T]{cfg: cfg, busy: map[uint64]struct{}{}}
+	return &Accumulator[T]{cfg: cfg, spare: none, laneless: lane{head: none, at: none}, lanes: map[uint64]*lane{}}
 }
-
-func (a *Accumulator[T]) waiting() []entry[T] { return a.entries[a.head:] }
 
 // Len returns the number of items that are waiting.
 func (a *Accumulator[T]) Len() int { return a.weight }
@@ -81,46 +80,50 @@ func (a *Accumulator[T]) Add(now time.Time, items ...T) {
 	if a.Len() == 0 {
 		a.epoch = now
 	}
-	if a.head >= 4*len(a.waiting()) { // reuse the space, at a quarter of a move an item
-		n := copy(a.entries, a.waiting())
-		clear(a.entries[a.head:])
-		a.entries, a.head = a.entries[:n], 0
-	}
 	added := now.Sub(a.epoch)
 	for _, item := range items {
-		e := entry[T]{item: item, added: added, weight: 1}
+		a.seq++
+		e, id := entry[T]{item: item, added: added, seq: a.seq, weight: 1}, uint64(0)
 		if a.cfg.Lane != nil {
-			e.lane = a.cfg.Lane(item)
+			id = a.cfg.Lane(item)
 		}
 		if a.cfg.Weight != nil {
 			e.weight = a.cfg.Weight(item)
 		}
-		a.entries, a.weight = append(a.entries, e), a.weight+e.weight
+		a.push(a.lane(id), e)
 	}
 }
 
 // DeleteFunc discards the waiting items for which del returns true. It calls
 // del once for each item, oldest first.
 func (a *Accumulator[T]) DeleteFunc(del func(T) bool) {
-	kept := slices.DeleteFunc(a.waiting(), func(e entry[T]) bool {
-		if !del(e.item) {
-			return false
+	type waiting struct {
+		entry[T]
+		lane uint64
+	}
+	var all []waiting
+	for _, l := range append(slices.Collect(maps.Values(a.lanes)), &a.laneless) {
+		for l.head != none {
+			all = append(all, waiting{a.entries[l.head], l.id})
+			a.pop(l)
 		}
-		a.weight -= e.weight
-		return true
-	})
-	a.entries = a.entries[:a.head+len(kept)]
+		a.file(l)
+	}
+	slices.SortFunc(all, func(x, y waiting) int { return cmp.Compare(x.seq, y.seq) })
+	for _, w := range all {
+		if !del(w.item) {
+			a.push(a.lane(w.lane), w.entry)
+		}
+	}
 }
 
 // Deadline returns the time at which Cut will give a partial batch. It reports
 // false if no item is waiting whose lane is free.
 func (a *Accumulator[T]) Deadline() (time.Time, bool) {
-	for _, e := range a.waiting() {
-		if a.free(e.lane) {
-			return a.epoch.Add(e.added).Add(a.cfg.Wait), true
-		}
+	if len(a.ready) == 0 {
+		return time.Time{}, false
 	}
-	return time.Time{}, false
+	return a.epoch.Add(a.entries[a.ready[0].head].added).Add(a.cfg.Wait), true
 }
 
 // Cut removes and returns the next batch, if it is full or has waited enough. If
@@ -133,6 +136,7 @@ func (a *Accumulator[T]) Cut(now time.Time) (Batch[T], bool) {
 	}
 	due := !now.Before(deadline)
 	if full := a.pickBacklog() || a.pick(due); !full && !due {
+		a.unpick()
 		return Batch[T]{}, false
 	}
 	return a.take(a.cfg.Count), true
@@ -155,7 +159,13 @@ type Load struct {
 }
 
 // Peek measures the oldest items whose lane is free, up to a batch of them.
-func (a *Accumulator[T]) Peek() Load { return a.scanUpTo(0, a.cfg.Count, a.cfg.Bytes, true) }
+func (a *Accumulator[T]) Peek() Load {
+	if a.cfg.Bytes <= 0 {
+		return Load{Count: min(a.free, a.cfg.Count), Full: a.free >= a.cfg.Count}
+	}
+	defer a.unpick()
+	return a.scanUpTo(nil, a.cfg.Count, a.cfg.Bytes, true)
+}
 
 // Take removes and returns as many of the oldest items whose lane is free as fit
 // in count and, if Config.Bytes is set, in bytes. That may be none. It is for
@@ -164,7 +174,7 @@ func (a *Accumulator[T]) Take(count, bytes int) (Batch[T], Load) {
 	if count <= 0 {
 		return Batch[T]{}, Load{}
 	}
-	load := a.scanUpTo(0, count, bytes, false)
+	load := a.scanUpTo(nil, count, bytes, false)
 	if load.Count == 0 {
 		return Batch[T]{}, load
 	}
@@ -173,42 +183,17 @@ func (a *Accumulator[T]) Take(count, bytes int) (Batch[T], Load) {
 
 // Free frees one lane of a batch that is out. Free its other lanes likewise, and
 // do not Release it.
-func (a *Accumulator[T]) Free(lane uint64) { delete(a.busy, lane) }
+func (a *Accumulator[T]) Free(lane uint64) {
+	if l := a.lanes[lane]; l != nil {
+		l.busy = false
+		a.file(l)
+	}
+}
 
 // Release frees the lanes of a batch that is done. Call it once for each batch
 // if Config.Lane is set.
 func (a *Accumulator[T]) Release(b Batch[T]) {
 	for _, lane := range b.lanes {
-		delete(a.busy, lane)
+		a.Free(lane)
 	}
-}
-
-// take removes the picked entries. The ones that were passed over move up to
-// close the holes, so the cost follows the length of the scan, not of the queue.
-func (a *Accumulator[T]) take(room int) Batch[T] {
-	waiting, n := a.waiting(), len(a.picked)
-	b := Batch[T]{Items: make([]T, n)}
-	for i, at := range a.picked {
-		e := &waiting[at]
-		taken := min(e.weight, room)
-		if b.Items[i] = e.item; taken < e.weight { // the last one, whose rest stays
-			b.Items[i], e.item = a.cfg.Split(e.item, taken)
-			n--
-		}
-		room, e.weight, a.weight = room-taken, e.weight-taken, a.weight-taken
-		if e.lane != 0 && a.free(e.lane) {
-			a.busy[e.lane] = struct{}{}
-			b.lanes = append(b.lanes, e.lane)
-		}
-	}
-	last := a.picked[len(a.picked)-1]
-	for from, to := last, last; from >= 0; from-- {
-		if waiting[from].weight > 0 {
-			waiting[to] = waiting[from]
-			to--
-		}
-	}
-	clear(waiting[:n])
-	a.head += n
-	return b
 }

@@ -1,21 +1,17 @@
 package accumulator
 
-func (a *Accumulator[T]) free(lane uint64) bool {
-	if lane == 0 {
+// Picking moves the cursors of lanes. It is followed by take, or by unpick.
+
+// pickBacklog picks from the lane of the oldest entry that could go, if that fills a batch.
+func (a *Accumulator[T]) pickBacklog() bool {
+	l := a.ready[0]
+	if l.id == 0 || a.cfg.Bytes <= 0 && l.weight < a.cfg.Count {
+		return false
+	}
+	if a.scan(l) {
 		return true
 	}
-	_, busy := a.busy[lane]
-	return !busy
-}
-
-// pickBacklog picks from the lane of the oldest entry that could go, and reports
-// whether that fills a batch.
-func (a *Accumulator[T]) pickBacklog() bool {
-	for _, e := range a.waiting() {
-		if a.free(e.lane) {
-			return e.lane != 0 && a.scan(e.lane)
-		}
-	}
+	a.unpick()
 	return false
 }
 
@@ -23,74 +19,92 @@ func (a *Accumulator[T]) pickBacklog() bool {
 // If oldest is set, the batch includes the oldest entry whose lane is free.
 func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 	if a.cfg.WholeLanes {
-		if lane, first := a.fullLane(); lane != 0 && (first || !oldest) {
-			return a.scan(lane)
+		if l := a.fullLane(); l != nil && (l == a.ready[0] || !oldest) {
+			return a.scan(l)
 		}
 	}
-	return a.scan(0)
+	return a.scan(nil)
 }
 
-// scan picks the oldest entries whose lane is free, from one free lane or, given 0,
-// from all. It passes over whole lanes only, which keeps each lane in order.
-func (a *Accumulator[T]) scan(only uint64) (full bool) {
+// scan picks the oldest entries whose lane is free, from one lane or, given nil, from all.
+func (a *Accumulator[T]) scan(only *lane) (full bool) {
 	return a.scanUpTo(only, a.cfg.Count, a.cfg.Bytes, true).Full
 }
 
 // scanUpTo is scan within other limits. With oversized, a first entry that is over bytes is picked.
-func (a *Accumulator[T]) scanUpTo(only uint64, count, bytes int, oversized bool) (load Load) {
-	picked, waiting := a.picked[:0], a.waiting()
-	for i := 0; i < len(waiting) && !load.Full; i++ {
-		e := &waiting[i]
-		if e.lane != only && (only != 0 || !a.free(e.lane)) {
-			continue
+func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) (load Load) {
+	for !load.Full && len(a.ready) > 0 {
+		l := only
+		if only == nil {
+			l = a.ready[0]
+		} else if l.cursor == none {
+			break
 		}
+		e := &a.entries[l.cursor]
 		if a.cfg.Bytes > 0 {
 			total := load.Bytes + a.cfg.Size(e.item)
-			if load.Full = total >= bytes; total > bytes && (len(picked) > 0 || !oversized) {
+			if load.Full = total >= bytes; total > bytes && (len(a.picked) > 0 || !oversized) {
 				break
 			}
 			load.Bytes = total
 		}
-		picked, load.Count = append(picked, i), min(load.Count+e.weight, count)
+		load.Count = min(load.Count+e.weight, count)
 		load.Full = load.Full || load.Count == count
+		a.pickFrom(l)
 	}
-	a.picked = picked
 	return load
 }
 
-// fullLane returns the free lane that is the first to hold a full batch, or 0,
-// and whether it also holds the oldest entry that could go.
-func (a *Accumulator[T]) fullLane() (lane uint64, first bool) {
-	type load struct{ count, bytes int }
-	var (
-		loads   = map[uint64]load{}
-		oldest  uint64
-		waiting = a.waiting()
-	)
-	for len(waiting) > 0 {
-		lane = waiting[0].lane
-		n := 1
-		for n < len(waiting) && waiting[n].lane == lane {
-			n++
+func (a *Accumulator[T]) pickFrom(l *lane) {
+	if a.picked = append(a.picked, l); l.cursor == l.head {
+		a.touched = append(a.touched, l)
+	}
+	a.seek(l, a.entries[l.cursor].next)
+}
+
+func (a *Accumulator[T]) unpick() {
+	for _, l := range a.touched {
+		a.file(l)
+	}
+	a.picked, a.touched = a.picked[:0], a.touched[:0]
+}
+
+// take removes the picked entries, up to a weight of room.
+func (a *Accumulator[T]) take(room int) Batch[T] {
+	b := Batch[T]{Items: make([]T, len(a.picked))}
+	for i, l := range a.picked {
+		e := &a.entries[l.head]
+		if e.weight > room { // the last one, whose rest stays
+			b.Items[i], e.item = a.cfg.Split(e.item, room)
+			e.weight, l.weight, a.weight = e.weight-room, l.weight-room, a.weight-room
+			break
 		}
-		run := waiting[:n]
-		waiting = waiting[n:]
-		if !a.free(lane) {
-			continue
-		}
-		if len(loads) == 0 {
-			oldest = lane
-		}
-		l := loads[lane]
-		for _, e := range run {
-			if l.count += e.weight; a.cfg.Bytes > 0 {
-				l.bytes += a.cfg.Size(e.item)
-			}
-		}
-		loads[lane] = l
-		if lane != 0 && (l.count >= a.cfg.Count || a.cfg.Bytes > 0 && l.bytes >= a.cfg.Bytes) {
-			return lane, lane == oldest
+		b.Items[i], room = e.item, room-e.weight
+		a.pop(l)
+	}
+	if a.cfg.Lane != nil {
+		b.lanes = make([]uint64, len(a.touched))
+		for i, l := range a.touched {
+			b.lanes[i], l.busy = l.id, l.id != 0
 		}
 	}
-	return 0, false
+	a.unpick()
+	return b
+}
+
+// fullLane returns the free lane that is the first to hold a full batch, if any.
+func (a *Accumulator[T]) fullLane() *lane {
+	defer a.unpick()
+	for loads := map[*lane]Load{}; len(a.ready) > 0; {
+		l := a.ready[0]
+		e, load := &a.entries[l.cursor], loads[l]
+		if load.Count += e.weight; a.cfg.Bytes > 0 {
+			load.Bytes += a.cfg.Size(e.item)
+		}
+		if loads[l] = load; l.id != 0 && (load.Count >= a.cfg.Count || a.cfg.Bytes > 0 && load.Bytes >= a.cfg.Bytes) {
+			return l
+		}
+		a.pickFrom(l)
+	}
+	return nil
 }

@@ -27,9 +27,14 @@ func TestASkippedMessageIsNoticed(t *testing.T) {
 
 func TestTheMatrixIsWhole(t *testing.T) {
 	for _, r := range matrix() {
-		assert.Zero(t, r.Data.Messages%(1000*r.Data.Partitions), "%s does not divide evenly", r.Name)
+		assert.Zero(t, r.Data.Messages%(r.Data.stretch()*r.Data.Partitions), "%s does not divide evenly", r.Name)
 		for _, c := range r.Contenders {
-			assert.True(t, isJava(c) || contenders[c] != nil, c)
+			assert.True(t, isJava(c) || c == decompression || contenders[c] != nil, c)
 		}
 	}
+}
+
+func TestPairedRatiosCancelTheDriftBetweenRounds(t *testing.T) {
+	all := results{{"r", "a"}: {{Rate: 2}, {Rate: 22}, {Rate: 180}}, {"r", "b"}: {{Rate: 1}, {Rate: 10}, {Rate: 100}}}
+	assert.Equal(t, "1.99 (1.55 to 2.56)", all.paired("r", "a", "b", rate))
 }

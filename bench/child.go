@@ -14,6 +14,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
 )
 
 const jobVar = "KQBATCH_BENCH_JOB"
@@ -24,12 +26,14 @@ type job struct {
 	Contender, Topic, Group string
 	Brokers                 []string
 	Proxy                   string // if set, every connection goes here
-	Profile                 string
+	Profile, Database       string
 }
 
 // An outcome is what the process prints.
 type outcome struct {
 	Calls                []call
+	Rate                 float64 // if it makes no calls
+	Heap, Buffered       float64 // beside a blocked sink: the bytes that are live, and those in Stats
 	Missing              int     // below the highest offsets that were delivered in time
 	CPU, Allocs, PeakRSS float64 // seconds and counts for each message, and bytes; idle, CPU is a share of a core
 }
@@ -86,7 +90,15 @@ func runChild(text string) error {
 
 // measure does not stop the contender: the process exits under it.
 func (j job) measure() (out outcome, err error) {
+	if j.Contender == decompression {
+		return j.decompress()
+	}
 	s, failed := newSink(j.workload), make(chan error, 1)
+	if j.Copy {
+		if s.database, err = pgxpool.New(context.Background(), j.Database); err != nil {
+			return out, err
+		}
+	}
 	cpuBefore, allocsBefore := usage()
 	go func() { failed <- errors.Join(errors.New("the contender ended"), contenders[j.Contender](j, s)) }()
 	if j.Data.Messages == 0 {
@@ -115,6 +127,13 @@ func (j job) measure() (out outcome, err error) {
 	cpu, allocs := usage()
 	_, delivered := s.snapshot()
 	if out.PeakRSS = peakRSS(); j.Blocked {
+		var memory runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&memory)
+		out.Heap = float64(memory.HeapAlloc)
+		for _, w := range s.ours.Load().Stats().Workers {
+			out.Buffered += float64(w.BufferedBytes)
+		}
 		return out, nil
 	}
 	out.CPU, out.Allocs = (cpu-cpuBefore)/float64(delivered), float64(allocs-allocsBefore)/float64(delivered)

@@ -22,6 +22,7 @@ const flush = 100 * time.Millisecond
 // contenders consume a job's topic into the sink until the process exits.
 var contenders = map[string]func(job, *sink) error{
 	"ordered":           ours(kqbatch.Config{OrderedCommit: true}),
+	"ordered-reuse":     ours(kqbatch.Config{OrderedCommit: true, ReuseBuffers: true}),
 	"ordered-skip":      ours(kqbatch.Config{OrderedCommit: true, SkipFinished: true}),
 	"ordered-key":       ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey}),
 	"ordered-key-skip":  ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey, SkipFinished: true}),
@@ -31,7 +32,9 @@ var contenders = map[string]func(job, *sink) error{
 
 	"kafka-go":           kafkaGoReader,
 	"sarama":             saramaGroup,
-	"franz-poll":         franzPoll,
+	"kafka-go-x6":        kafkaGoReaders,
+	"franz-poll":         franzPoll(false),
+	"franz-pools":        franzPoll(true),
 	"franz-wait-all":     franzWaitAll(1),
 	"franz-wait-all-x8":  franzWaitAll(8),
 	"franz-wait-all-x32": franzWaitAll(32),
@@ -42,14 +45,19 @@ func placeRecord(r **kgo.Record) (int, int64)    { return int((*r).Partition), (
 
 func ours(cfg kqbatch.Config) func(job, *sink) error {
 	return func(j job, s *sink) error {
-		cfg.Topic, cfg.Group, cfg.Offset, cfg.Workers, cfg.Processors, cfg.ChunkSize = j.Topic, j.Group, "first", 1, j.Processors, chunkSize
+		cfg.Topic, cfg.Group, cfg.Offset, cfg.Workers, cfg.Processors, cfg.ChunkSize = j.Topic, j.Group, "first", max(j.Workers, 1), j.Processors, j.Chunk
 		if cfg.MaxRetry, cfg.RetryInterval = kqbatch.RetryForever, int(stuckTime.Seconds()); j.Stuck == "hangs" {
 			cfg.BatchBy, cfg.ProcessTimeout = kqbatch.PerPartition, stuckTime
 		}
-		return kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: j.Brokers, Dial: j.dial}), cfg,
+		if j.Copy { // as the tuning page has it
+			cfg.BufferBytes = max(64<<20, 20<<20+2*j.Processors*j.Chunk*(100+184))
+		}
+		consumer := kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: j.Brokers, Dial: j.dial}), cfg,
 			kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
 				return try(s, msgs, placeMessage)
-			}), kqbatch.WithFlushInterval(flush), kqbatch.WithLogger(slog.New(slog.DiscardHandler))).Run(context.Background())
+			}), kqbatch.WithFlushInterval(flush), kqbatch.WithLogger(slog.New(slog.DiscardHandler)))
+		s.ours.Store(consumer)
+		return consumer.Run(context.Background())
 	}
 }
 
@@ -57,11 +65,11 @@ func ours(cfg kqbatch.Config) func(job, *sink) error {
 func kafkaGoReader(j job, s *sink) error {
 	reader := kafka.NewReader(kafka.ReaderConfig{
 		Brokers: j.Brokers, Topic: j.Topic, GroupID: j.Group, StartOffset: kafka.FirstOffset, Dialer: &kafka.Dialer{DialFunc: j.dial},
-		MinBytes: 1024, MaxBytes: 10 << 20, MaxWait: 500 * time.Millisecond, QueueCapacity: 4096, CommitInterval: time.Second,
+		MinBytes: 1024, MaxBytes: 10 << 20, MaxWait: 500 * time.Millisecond, QueueCapacity: max(4096, j.Chunk), CommitInterval: time.Second,
 	})
-	for batch := make([]kafka.Message, 0, chunkSize); ; batch = batch[:0] {
+	for batch := make([]kafka.Message, 0, s.Chunk); ; batch = batch[:0] {
 		ctx, cancel := context.WithTimeout(context.Background(), flush)
-		for len(batch) < chunkSize {
+		for len(batch) < j.Chunk {
 			m, err := reader.FetchMessage(ctx)
 			if err != nil {
 				break
@@ -78,6 +86,15 @@ func kafkaGoReader(j job, s *sink) error {
 	}
 }
 
+// kafkaGoReaders has a Reader for each partition.
+func kafkaGoReaders(j job, s *sink) error {
+	failed := make(chan error, j.Data.Partitions)
+	for range j.Data.Partitions {
+		go func() { failed <- kafkaGoReader(j, s) }()
+	}
+	return <-failed
+}
+
 type saramaDialer struct{ job }
 
 func (d saramaDialer) Dial(network, address string) (net.Conn, error) {
@@ -86,7 +103,7 @@ func (d saramaDialer) Dial(network, address string) (net.Conn, error) {
 
 func saramaGroup(j job, s *sink) error {
 	cfg := sarama.NewConfig()
-	cfg.Version, cfg.ChannelBufferSize = sarama.V3_6_0_0, 4096
+	cfg.Version, cfg.ChannelBufferSize = sarama.V3_6_0_0, max(4096, j.Chunk)
 	cfg.Consumer.Offsets.Initial, cfg.Consumer.Fetch.Default = sarama.OffsetOldest, j.partitionBytes()
 	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = j.Proxy != "", saramaDialer{j}
 	group, err := sarama.NewConsumerGroup(j.Brokers, j.Group, cfg)
@@ -103,14 +120,14 @@ func (saramaBatcher) Setup(sarama.ConsumerGroupSession) error   { return nil }
 func (saramaBatcher) Cleanup(sarama.ConsumerGroupSession) error { return nil }
 
 func (b saramaBatcher) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
-	batch, timer := make([]*sarama.ConsumerMessage, 0, chunkSize), time.NewTimer(flush)
+	batch, timer := make([]*sarama.ConsumerMessage, 0, b.Chunk), time.NewTimer(flush)
 	for {
 		select {
 		case m, ok := <-claim.Messages():
 			if !ok {
 				return nil
 			}
-			if batch = append(batch, m); len(batch) < chunkSize {
+			if batch = append(batch, m); len(batch) < b.Chunk {
 				continue
 			}
 		case <-timer.C:
@@ -132,18 +149,27 @@ func franzClient(j job, opts ...kgo.Opt) (*kgo.Client, error) {
 }
 
 // franzPoll is the bare loop, with automatic commits.
-func franzPoll(j job, s *sink) error {
-	client, err := franzClient(j, kgo.FetchMaxBytes(12<<20), kgo.FetchMaxPartitionBytes(j.partitionBytes()))
-	for err == nil {
-		fetches := client.PollFetches(context.Background())
-		fetches.EachPartition(func(p kgo.FetchTopicPartition) {
-			for chunk := range slices.Chunk(p.Records, chunkSize) {
-				write(s, chunk, placeRecord)
+func franzPoll(pooled bool) func(job, *sink) error {
+	return func(j job, s *sink) error {
+		opts := []kgo.Opt{kgo.FetchMaxBytes(12 << 20), kgo.FetchMaxPartitionBytes(j.partitionBytes())}
+		if pooled {
+			opts = append(opts, kgo.WithPools(&franzPools{}))
+		}
+		client, err := franzClient(j, opts...)
+		for err == nil {
+			fetches := client.PollFetches(context.Background())
+			fetches.EachPartition(func(p kgo.FetchTopicPartition) {
+				for chunk := range slices.Chunk(p.Records, j.Chunk) {
+					write(s, chunk, placeRecord)
+				}
+			})
+			if pooled {
+				fetches.EachRecord((*kgo.Record).Recycle)
 			}
-		})
-		err = fetches.Err()
+			err = fetches.Err()
+		}
+		return err
 	}
-	return err
 }
 
 // franzWaitAll is the usual safe pattern: poll rounds × Processors chunks, run
@@ -153,10 +179,10 @@ func franzWaitAll(rounds int) func(job, *sink) error {
 		// A fetch must hold whole polls.
 		client, err := franzClient(j, kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll(), kgo.FetchMaxPartitionBytes(32<<20/int32(j.Data.Partitions)))
 		for err == nil {
-			fetches := client.PollRecords(context.Background(), rounds*j.Processors*chunkSize)
+			fetches := client.PollRecords(context.Background(), rounds*j.Processors*j.Chunk)
 			var calls errgroup.Group
 			calls.SetLimit(j.Processors)
-			for chunk := range slices.Chunk(fetches.Records(), chunkSize) {
+			for chunk := range slices.Chunk(fetches.Records(), j.Chunk) {
 				calls.Go(func() error { write(s, chunk, placeRecord); return nil })
 			}
 			err = errors.Join(calls.Wait(), fetches.Err(), client.CommitUncommittedOffsets(context.Background()))

@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	keyCount = 10_000
-	zipfS    = 1.1
+	keyCount         = 10_000
+	zipfS            = 1.1
+	recordBatchBytes = 256 << 10
 )
 
 // hottestShare is the share of a Zipf dataset's messages that have its first key.
@@ -35,8 +36,12 @@ func (d dataset) topic() string { return fmt.Sprintf("kqbatch-bench-%s-%d", d.Na
 // the brokers have it already.
 func (d dataset) fill(ctx context.Context, brokers []string) error {
 	codec := map[string]kgo.CompressionCodec{"lz4": kgo.Lz4Compression(), "snappy": kgo.SnappyCompression(), "zstd": kgo.ZstdCompression()}[d.Codec]
+	batchBytes, linger := int32(recordBatchBytes), time.Second
+	if d.Inflating {
+		batchBytes, linger = 95<<20+1<<19, 10*time.Second
+	}
 	client, err := kgo.NewClient(kgo.SeedBrokers(brokers...), kgo.DefaultProduceTopic(d.topic()), kgo.RecordPartitioner(kgo.ManualPartitioner()),
-		kgo.ProducerBatchCompression(codec), kgo.ProducerBatchMaxBytes(256<<10), kgo.ProducerLinger(time.Second), kgo.MaxBufferedRecords(1<<20), kgo.MaxBufferedBytes(128<<20))
+		kgo.ProducerBatchCompression(codec), kgo.ProducerBatchMaxBytes(batchBytes), kgo.ProducerLinger(linger), kgo.MaxBufferedRecords(1<<20), kgo.MaxBufferedBytes(256<<20))
 	if err != nil {
 		return err
 	}
@@ -64,10 +69,12 @@ func (d dataset) fill(ctx context.Context, brokers []string) error {
 		}
 	}
 	for i := range d.Messages {
-		r := &kgo.Record{Partition: int32(i / 1000 % d.Partitions), Value: values[dice.IntN(len(values))]}
+		r := &kgo.Record{Partition: int32(i / d.stretch() % d.Partitions), Value: values[dice.IntN(len(values))]}
 		switch d.Keys {
 		case "uniform":
 			r.Key = fmt.Append(nil, dice.IntN(keyCount))
+		case "few":
+			r.Key = fmt.Append(nil, dice.IntN(100))
 		case "zipf":
 			r.Key = fmt.Append(nil, zipf.Uint64())
 		}
@@ -82,8 +89,14 @@ func (d dataset) fill(ctx context.Context, brokers []string) error {
 	return nil
 }
 
+// stretch is how many messages in a row go to one partition.
+func (d dataset) stretch() int { return max(min(1000, d.Messages/d.Partitions), 1) }
+
 // values is a pool so large that a record batch seldom has a value twice.
 func (d dataset) values(dice *rand.Rand) [][]byte {
+	if d.Inflating {
+		return [][]byte{make([]byte, 1<<20)}
+	}
 	words := []string{"pending", "shipped", "returned", "express", "standard", "warehouse", "fragile", "gift"}
 	values := make([][]byte, 50_000)
 	for i := range values {

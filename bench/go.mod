@@ -39,7 +39,6 @@ require (
 	github.com/klauspost/compress v1.20.5 // indirect
 	github.com/pierrec/lz4/v4 v4.1.34 // indirect
 	github.com/rcrowley/go-metrics v0.0.0-20250401214520-65e299d6c5c9 // indirect
-	github.com/twmb/franz-go/pkg/kmsg v1.15.2 // indirect
 	go.yaml.in/yaml/v3 v3.0.6 // indirect
 	golang.org/x/crypto v0.59.0 // indirect
 	golang.org/x/image v0.30.0 // indirect
@@ -53,6 +52,10 @@ replace (
 	github.com/kqbatch/kqbatch/test => ../test
 )
 
-require github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
+require (
+	github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
+	github.com/twmb/franz-go/pkg/kmsg v1.15.2
+	gonum.org/v1/gonum v0.16.0
+)
 
 replace github.com/kqbatch/kqbatch/kqpg => ../kqpg

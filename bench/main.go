@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -30,6 +31,7 @@ var (
 	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
 	flows   = flag.Bool("flow", false, "run only the rows of flow control")
 	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
+	latency = flag.Bool("latency", false, "run only the row of latency")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
 
@@ -103,6 +105,8 @@ func run(ctx context.Context) error {
 		return runDeploys(ctx, os.Stdout, brokers)
 	case *exact:
 		return runExact(ctx, os.Stdout, brokers)
+	case *latency:
+		return runLatency(ctx, os.Stdout, brokers)
 	case *flows:
 		return runFlow(ctx, os.Stdout, brokers)
 	}
@@ -113,8 +117,10 @@ func run(ctx context.Context) error {
 	}
 	syscall.Sync() // or the first rows would share the machine with the write-back
 
-	if err := warmUp(ctx, brokers); err != nil {
-		return err
+	if !rig.Real() { // a given broker is taken to be warm
+		if err := warmUp(ctx, brokers); err != nil {
+			return err
+		}
 	}
 
 	all := results{}
@@ -147,7 +153,7 @@ func warmUp(ctx context.Context, brokers []string) error {
 // run runs each contender once. Each round begins with a different one.
 func (r row) run(ctx context.Context, brokers []string, round int, all results) error {
 	j := job{workload: r.workload, Topic: r.Data.topic(), Brokers: brokers, Profile: *profile}
-	if r.RoundTrip > 0 {
+	if j.Chunk = cmp.Or(j.Chunk, chunkSize); r.RoundTrip > 0 {
 		proxy, err := delayProxy(brokers[0], r.RoundTrip)
 		if err != nil {
 			return err
@@ -157,7 +163,7 @@ func (r row) run(ctx context.Context, brokers []string, round int, all results) 
 	}
 	for i := range r.Contenders {
 		j.Contender, j.Group = r.Contenders[(i+round)%len(r.Contenders)], rig.Name()
-		s, err := j.run(ctx)
+		s, err := j.withDatabase(ctx)
 		if err != nil {
 			return err
 		}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -15,21 +16,24 @@ type dataset struct {
 	Name       string
 	Partitions int
 	Messages   int
-	Keys       string // "", "uniform" or "zipf", of keyCount
+	Keys       string // "", "uniform" or "zipf", of keyCount, or "few", of 100
 	Codec      string // if set, the values are about 1 KB of JSON instead of 100 bytes
+	Inflating  bool   // the values are 1 MiB of zeros, and each record batch has 95
 }
 
 var singleData = dataset{Name: "single", Partitions: 1, Messages: 3_000_000, Keys: "uniform"}
 
 // A workload is what a contender is run against.
 type workload struct {
-	Data       dataset
-	Processors int
-	Sink       time.Duration
-	Stragglers bool   // 1 % of calls take 500 ms
-	Blocked    bool   // no call returns
-	Stuck      string // "fails" or "hangs": what a call with a message of partition 0 does
-	RoundTrip  time.Duration
+	Data           dataset
+	Processors     int
+	Workers, Chunk int  // if not 1 and chunkSize
+	Copy           bool // the sink is PostgreSQL's COPY, behind copyRoundTrip
+	Sink           time.Duration
+	Stragglers     bool   // 1 % of calls take 500 ms
+	Blocked        bool   // no call returns
+	Stuck          string // "fails" or "hangs": what a call with a message of partition 0 does
+	RoundTrip      time.Duration
 	// The rate is taken from Warm after the first call to Duration after it, or to
 	// the end of the topic.
 	Warm, Duration time.Duration
@@ -54,6 +58,7 @@ func matrix() []row {
 	var (
 		plain   = dataset{Name: "plain", Partitions: 6, Messages: 15_000_000}
 		peers   = []string{"kafka-go", "sarama", "franz-poll", "franz-wait-all"}
+		speedy  = []string{"ordered", "ordered-reuse", "franz-poll", "franz-pools"}
 		allInGo = append([]string{"ordered", "default", "clamped"}, peers...)
 	)
 	slow := func(data dataset, change func(*workload)) workload {
@@ -78,8 +83,20 @@ func matrix() []row {
 		{"by-key", "Sink takes 20 ms; 10,000 uniform keys in order", slow(singleData, nil), []string{"ordered-key", "ordered-key-skip", "parallel-consumer-key"}},
 		{"by-key-zipf", "Sink takes 20 ms; 10,000 Zipf keys in order", slow(dataset{Name: "zipf", Partitions: 1, Messages: 500_000, Keys: "zipf"}, nil), []string{"ordered-key"}},
 		{"by-partition", "Sink takes 20 ms; 16 partitions in order", slow(dataset{Name: "sixteen", Partitions: 16, Messages: 800_000}, nil), []string{"ordered-partition", "sarama"}},
-		{"fast", "No-op sink; 6 partitions; uncompressed", fast(plain), allInGo},
-		{"fast-wide", "No-op sink; 256 partitions", fast(dataset{Name: "wide", Partitions: 256, Messages: 8_192_000}), append([]string{"ordered"}, peers[:3]...)},
+		{"fast", "No-op sink; 6 partitions; uncompressed", fast(plain), speedy},
+		{"others", "No-op sink; 6 partitions; the other modes and peers", fast(plain), allInGo},
+	}
+	for _, n := range []int{300, 3000} {
+		data := dataset{Name: fmt.Sprint("wide-", n), Partitions: n, Messages: 9_000_000}
+		rows = append(rows, row{data.Name, fmt.Sprintf("No-op sink; %d partitions", n), fast(data), []string{"ordered", "franz-poll"}})
+	}
+	for _, n := range []int{64, 640, 6400} {
+		keyed := workload{Data: dataset{Name: "hundred", Partitions: 1, Messages: 1_000_000, Keys: "few"}, Processors: n, Chunk: 1, Duration: 2 * time.Second}
+		rows = append(rows, row{fmt.Sprint("keys-", n), fmt.Sprintf("No-op sink; 100 keys in order; batches of 1; Processors %d", n), keyed, []string{"ordered-key"}})
+	}
+	for _, chunk := range []int{200, 2000, 20_000} {
+		copying := workload{Data: plain, Processors: processors, Chunk: chunk, Copy: true, Warm: time.Second, Duration: 4 * time.Second}
+		rows = append(rows, row{fmt.Sprint("copy-", chunk), fmt.Sprintf("COPY; batches of %d", chunk), copying, []string{"ordered-reuse", "kafka-go-x6", "sarama", "franz-wait-all", "franz-wait-all-x8"}})
 	}
 	for _, how := range []string{"fails", "hangs"} {
 		stuck := slow(dataset{Name: "twelve", Partitions: 12, Messages: 4_800_000}, func(w *workload) {
@@ -89,7 +106,7 @@ func matrix() []row {
 	}
 	for _, codec := range []string{"lz4", "snappy", "zstd"} {
 		data := dataset{Name: codec, Partitions: 6, Messages: 1_500_000, Codec: codec}
-		rows = append(rows, row{"fast-" + codec, "No-op sink; 1 KB of JSON; " + codec, fast(data), append([]string{"ordered"}, peers[:3]...)})
+		rows = append(rows, row{"fast-" + codec, "No-op sink; 1 KB of JSON; " + codec, fast(data), slices.Concat(speedy, peers[:2], []string{decompression})})
 	}
 	for n := 1; n <= 256; n *= 2 {
 		contenders := []string{"ordered", "franz-wait-all"}
@@ -99,9 +116,16 @@ func matrix() []row {
 		rows = append(rows, row{fmt.Sprint("scale-", n), fmt.Sprintf("Sink takes 100 ms; Processors %d", n),
 			slow(singleData, func(w *workload) { w.Processors, w.Sink = n, 100*time.Millisecond }), contenders})
 	}
+	inflating := blocked(dataset{Name: "inflating", Partitions: 6, Messages: 6 * 2 * 95, Codec: "zstd", Inflating: true})
+	inflating.Workers = 3
+	idle := func(partitions int) row {
+		empty := workload{Data: dataset{Name: fmt.Sprint("idle-", partitions), Partitions: partitions}, Processors: processors, Warm: 5 * time.Second, Duration: 15 * time.Second}
+		return row{empty.Data.Name, fmt.Sprintf("Idle topic; %d partitions", partitions), empty, []string{"ordered"}}
+	}
 	return append(rows,
 		row{"blocked", "Blocked sink; a backlog of 1.5 million", blocked(dataset{Name: "tenth", Partitions: 6, Messages: plain.Messages / 10}), []string{"ordered"}},
 		row{"blocked-x10", "Blocked sink; a backlog of 15 million", blocked(plain), []string{"ordered"}},
-		row{"idle", "Idle topic", workload{Data: dataset{Name: "empty", Partitions: 6}, Processors: processors, Warm: 2 * time.Second, Duration: 7 * time.Second}, []string{"ordered"}},
+		row{"blocked-inflating", "Blocked sink; 3 workers; record batches that inflate to 95 MiB", inflating, []string{"ordered"}},
+		idle(6), idle(3000),
 	)
 }

@@ -4,14 +4,50 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
-const poolSize = 8
+const (
+	poolSize      = 8
+	copyRoundTrip = 5 * time.Millisecond
+)
+
+var copyValue = make([]byte, 100)
+
+// copyRows writes a row for each message. Its value is the same for every client.
+func copyRows(pool *pgxpool.Pool, n int, place func(int) (int, int64)) error {
+	row := []any{0, 0, copyValue}
+	_, err := pool.CopyFrom(context.Background(), pgx.Identifier{"copies"}, []string{"partition", "kafka_offset", "value"}, pgx.CopyFromSlice(n, func(i int) ([]any, error) {
+		row[0], row[1] = place(i)
+		return row, nil
+	}))
+	return err
+}
+
+// withDatabase runs a job beside a new PostgreSQL server, if it needs one.
+func (j job) withDatabase(ctx context.Context) (s sample, err error) {
+	if !j.Copy {
+		return j.run(ctx)
+	}
+	err = withPostgres(ctx, 1, "CREATE TABLE copies (partition integer, kafka_offset bigint, value bytea)", func(pool *pgxpool.Pool) error {
+		server := pool.Config().ConnConfig
+		proxy, err := delayProxy(fmt.Sprint(server.Host, ":", server.Port), copyRoundTrip)
+		if err != nil {
+			return err
+		}
+		defer proxy.Close()
+		j.Database = fmt.Sprintf("postgres://postgres@%v/postgres?sslmode=disable&pool_max_conns=%d", proxy.Addr(), j.Processors)
+		s, err = j.run(ctx)
+		return err
+	})
+	return s, err
+}
 
 // withPostgres runs f beside a new server, on which schema has been run.
 func withPostgres(ctx context.Context, connections int, schema string, f func(*pgxpool.Pool) error) error {

@@ -32,6 +32,7 @@ type sample struct {
 	Rate, SinkSeconds    float64
 	Committed            float64 // beside a stuck partition, the share of the other messages
 	CPU, Allocs, PeakRSS float64
+	Heap, Buffered       float64
 }
 
 // run runs a job in a new process, and checks that it skipped no message.
@@ -59,7 +60,7 @@ func (j job) run(ctx context.Context) (sample, error) {
 	if err != nil {
 		return sample{}, fmt.Errorf("%s on %s: %w", j.Contender, j.Topic, err)
 	}
-	s := sample{CPU: out.CPU, Allocs: out.Allocs, PeakRSS: out.PeakRSS}
+	s := sample{Rate: out.Rate, CPU: out.CPU, Allocs: out.Allocs, PeakRSS: out.PeakRSS, Heap: out.Heap, Buffered: out.Buffered}
 	if len(out.Calls) > 0 {
 		first := slices.MinFunc(out.Calls, func(a, b call) int { return cmp.Compare(a.Start, b.Start) }).Start
 		s.Rate, s.SinkSeconds = steady(out.Calls, first+j.Warm.Seconds(), min(first+j.Duration.Seconds(), j.end(out.Calls)))

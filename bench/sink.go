@@ -3,9 +3,15 @@ package main
 import (
 	"bytes"
 	"errors"
+	"log"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/kqbatch/kqbatch"
 )
 
 const (
@@ -22,11 +28,13 @@ type call struct {
 	Messages   int
 }
 
-// The sink is the same for every contender: it sleeps, then marks each message.
+// The sink is the same for every contender: it sleeps or copies, then marks each message.
 type sink struct {
 	workload
-	epoch time.Time
-	seen  [][]byte // by partition and offset
+	epoch    time.Time
+	database *pgxpool.Pool                    // with Copy
+	ours     atomic.Pointer[kqbatch.Consumer] // if that is the contender
+	seen     [][]byte                         // by partition and offset
 
 	mu        sync.Mutex
 	begun     uint64
@@ -39,7 +47,7 @@ type sink struct {
 func newSink(w workload) *sink {
 	s := &sink{workload: w, epoch: time.Now(), first: make(chan struct{}), whole: make(chan struct{})}
 	if !w.Blocked {
-		s.calls = make([]call, 0, 2*w.Data.Messages/chunkSize)
+		s.calls = make([]call, 0, 2*w.Data.Messages/max(w.Chunk, chunkSize))
 		for range w.Data.Partitions {
 			s.seen = append(s.seen, make([]byte, w.Data.Messages/w.Data.Partitions))
 		}
@@ -69,7 +77,11 @@ func try[M any](s *sink, batch []M, place func(*M) (int, int64)) error {
 	if s.Blocked {
 		select {}
 	}
-	time.Sleep(pause)
+	if time.Sleep(pause); s.Copy {
+		if err := copyRows(s.database, len(batch), func(i int) (int, int64) { return place(&batch[i]) }); err != nil {
+			log.Fatal(err)
+		}
+	}
 	if s.Stuck != "" && slices.ContainsFunc(batch, func(m M) bool { partition, _ := place(&m); return partition == 0 }) {
 		if s.Stuck == "hangs" {
 			time.Sleep(stuckTime - pause)

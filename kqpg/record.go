@@ -27,7 +27,7 @@ import (
 // A claim also fills in the row below what Kafka has committed, where nothing is left to apply.
 // So gaps close, and a former owner is still refused.
 const (
-	read = `SELECT offsets FROM {schema}kqpg_applied
+	read = `SELECT offsets * $6 FROM {schema}kqpg_applied
 WHERE (consumer_group, topic, topic_id, partition, leader_epoch) = ($1, $2, $3, $4, $5)`
 
 	claim = `INSERT INTO {schema}kqpg_applied AS a VALUES ($1, $2, $3, $4, $5, $6)
@@ -137,8 +137,8 @@ func (s *Sink) unrecorded(ctx context.Context, conn *pgxpool.Conn, entries []ent
 		batch    pgx.Batch
 		recorded = map[log]offsets{}
 	)
-	for l := range byLog(entries) {
-		batch.Queue(s.sql(read), l.args()...).Query(func(rows pgx.Rows) error {
+	for l, ofLog := range byLog(entries) {
+		batch.Queue(s.sql(read), l.args(rangesOf(ofLog))...).Query(func(rows pgx.Rows) error {
 			var set offsets
 			_, err := pgx.ForEachRow(rows, []any{&set}, func() error { recorded[l] = set; return nil })
 			return err

@@ -8,6 +8,8 @@ CREATE TABLE IF NOT EXISTS {schema}kqpg_applied (
 	offsets        int8multirange NOT NULL, -- a second claim of an offset sets it to NULL, and so fails
 	PRIMARY KEY (consumer_group, topic, topic_id, partition, leader_epoch)
 );
+-- Under ByKey a row has many ranges, and compressing them would keep its lock.
+ALTER TABLE {schema}kqpg_applied ALTER offsets SET STORAGE EXTERNAL;
 
 CREATE TABLE IF NOT EXISTS {schema}kqpg_dead_letters (
 	id             bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -58,6 +58,7 @@ type Config struct {
 	Halt        func(error) // stops the consumer for a Fatal error, and does not wait
 	Limiter     func(ctx context.Context, messages int) error
 
+	Reuse, Spoil     bool // buffers; what is recycled
 	ProcessTimeout   time.Duration
 	RetryInterval    time.Duration
 	Backoff          func(attempt int, err error) time.Duration

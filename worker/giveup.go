@@ -17,7 +17,7 @@ func (t *task) giveUp(messages []core.Failure) event {
 	}
 	failures := func() []Failure { // afresh for each receiver, who may keep or change it
 		failures := make([]Failure, len(messages))
-		for i, m := range core.Messages(runs) {
+		for i, m := range t.lasting(runs) {
 			failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Attempts}
 		}
 		return failures

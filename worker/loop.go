@@ -197,6 +197,9 @@ func (l *loop) step(e event) {
 	l.answerSeeks(ready.Sought)
 	l.mu.Unlock()
 
+	for _, b := range ready.Freed {
+		b.Release(l.cfg.Spoil)
+	}
 	for _, n := range ready.Notices {
 		l.report(n)
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/segmentio/kafka-go"
+
 	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
 )
@@ -82,13 +84,14 @@ type job struct {
 
 // runThen keeps its goroutine for later jobs: a new one would grow its stack again.
 func (j job) runThen(more <-chan job) {
+	var t tray
 	for ok := true; ok; j, ok = <-more {
-		j.task.call(j.call)
+		j.task.call(j.call, &t)
 	}
 }
 
 // call makes one attempt, and reports it even if the processor ends the goroutine.
-func (t *task) call(call core.Call) {
+func (t *task) call(call core.Call, tray *tray) {
 	report := func(res core.Result) { t.events <- func(now time.Time) { t.core.Returned(now, t.batch, res) } }
 	if !t.started {
 		t.started = true
@@ -100,13 +103,13 @@ func (t *task) call(call core.Call) {
 	}
 	var res core.Result
 	protect(func() error {
-		if res = t.classify(t.process(call.Runs), call.Runs); res.Err != nil {
+		if res = t.classify(t.process(t.serve(tray, call.Runs)), call.Runs); res.Err != nil {
 			res.Fatal = res.Fatal || t.halt(res.Err)
 			t.throttle(&res, call.Attempt)
 		}
 		return nil
 	}, func(out outcome) {
-		if out.panicked {
+		if tray.takeBack(); out.panicked {
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
 			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
 		}
@@ -124,14 +127,14 @@ func (t *task) halt(err error) bool {
 	return isFatal
 }
 
-func (t *task) process(runs []core.Run) error {
+func (t *task) process(msgs []kafka.Message) error {
 	timeout := t.cfg.ProcessTimeout
 	if timeout == 0 {
-		return t.cfg.Process(t.ctx, core.Messages(runs))
+		return t.cfg.Process(t.ctx, msgs)
 	}
 	ctx, cancel := context.WithTimeout(t.ctx, timeout)
 	defer cancel()
-	err := probed(t.cfg.Process(ctx, core.Messages(runs)))
+	err := probed(t.cfg.Process(ctx, msgs))
 	if _, partial := named(err, false); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", timeout, err))
 	}

@@ -116,6 +116,7 @@ type Ready struct {
 	Ends     []End     // with Ended, if Config.AwaitEnd is set
 
 	Commit   []source.Position // answer with Committed
+	Freed    []*record.Block   // no step has a record of them, or will
 	Sought   []*Seek           // that are over
 	Released *Released
 }
@@ -143,7 +144,7 @@ func (c *Core) Advance(now time.Time) *Ready {
 	}
 
 	spent := c.last
-	c.last, c.ready = c.ready, Ready{Demands: spent.Demands[:0], Calls: emptied(spent.Calls), Ends: emptied(spent.Ends)}
+	c.last, c.ready = c.ready, Ready{Demands: spent.Demands[:0], Calls: emptied(spent.Calls), Ends: emptied(spent.Ends), Freed: emptied(spent.Freed)}
 	return &c.last
 }
 

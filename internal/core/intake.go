@@ -98,6 +98,7 @@ func (c *Core) closeStream(l *lease) {
 func (c *Core) Fetched(now time.Time, b *record.Block) {
 	l := c.byID[b.Partition]
 	if l == nil || l.stream != b.Stream {
+		c.ready.Freed = append(c.ready.Freed, b)
 		return
 	}
 	if b.Reset && b.Span.From == b.Span.To {
@@ -228,6 +229,7 @@ func (c *Core) free(r Run) {
 func (c *Core) freeBlock(b *block, n int) {
 	if b.unsettled -= n; b.unsettled == 0 {
 		c.chargeBlock(b, -b.Size())
+		c.ready.Freed = append(c.ready.Freed, b.Block)
 	}
 }
 

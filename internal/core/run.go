@@ -70,12 +70,16 @@ func Count(runs []Run) (n int) {
 // Messages returns a new slice, which the receiver may keep or change.
 func Messages(runs []Run) []kafka.Message {
 	out := make([]kafka.Message, Count(runs))
-	rest := out
-	for _, r := range runs {
-		r.block.Fill(rest[:r.Len()], r.from)
-		rest = rest[r.Len():]
-	}
+	Fill(out, runs)
 	return out
+}
+
+// Fill sets msgs, which must be zero, to the records of runs.
+func Fill(msgs []kafka.Message, runs []Run) {
+	for _, r := range runs {
+		r.block.Fill(msgs[:r.Len()], r.from)
+		msgs = msgs[r.Len():]
+	}
 }
 
 // Places yields the partition and offset of each record in runs.

@@ -291,6 +291,9 @@ func (w *world) advance() {
 	if ready.Commit != nil {
 		w.checkCommit(ready.Commit)
 	}
+	for _, b := range ready.Freed {
+		b.Release(true) // so that any later look at it panics
+	}
 	if r := ready.Released; r != nil {
 		for _, id := range r.Partitions {
 			w.tenures[id.ID].live = false

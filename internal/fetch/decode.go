@@ -2,6 +2,7 @@ package fetch
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/record"
@@ -11,8 +12,12 @@ import (
 // decoded is fetched again.
 const corruptPause = 500 * time.Millisecond
 
+// roomPause is how often a large record batch looks for room.
+const roomPause = 20 * time.Millisecond
+
 func (f *Fetcher) decode(ctx context.Context) {
 	decoder := record.NewDecoder(f.cfg.BatchLimit)
+	decoder.Memory = f.cfg.Memory
 	for {
 		p, t := f.nextTurn(ctx)
 		if p == nil {
@@ -22,7 +27,7 @@ func (f *Fetcher) decode(ctx context.Context) {
 		if block == nil {
 			block, err = decoder.Decode(t.chunk, t.at)
 		}
-		if err != nil {
+		if err != nil && !errors.Is(err, record.ErrNoRoom) {
 			f.log.Retrying("a record batch is corrupt; its partition waits there", err)
 		}
 		block.Stream, block.Trickle = t.stream, t.trickle
@@ -31,6 +36,7 @@ func (f *Fetcher) decode(ctx context.Context) {
 			select {
 			case f.blocks <- block:
 			case <-ctx.Done():
+				block.Release(false)
 				return
 			}
 		}
@@ -72,6 +78,15 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 		return
 	}
 	p.decodeAt = reached
+	if errors.Is(err, record.ErrNoRoom) {
+		p.decoding, err = true, nil // so that no decoder takes it for a moment
+		time.AfterFunc(roomPause, func() {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			p.decoding = false
+			f.offer(p)
+		})
+	}
 	p.decodeFault.Observe(time.Now(), err)
 	switch chunk := p.queue[0].chunk; {
 	case p.replaced && chunk != nil: // only the reset behind it still counts

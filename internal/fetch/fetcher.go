@@ -28,9 +28,10 @@ const (
 type Config struct {
 	MinBytes, MaxBytes int
 	MaxWait            time.Duration
-	Prefetch           int // bytes in flight or not yet decoded
-	MinShare           int // the least to ask for from a partition, however many have a backlog
-	BatchLimit         int // see record.NewDecoder
+	Prefetch           int            // bytes in flight or not yet decoded
+	MinShare           int            // the least to ask for from a partition, however many have a backlog
+	BatchLimit         int            // see record.NewDecoder
+	Memory             *record.Memory // the same for every member of a consumer
 	ReadCommitted      bool
 	Rack               string
 	FromFirst          bool // where a position past the log end goes

@@ -93,6 +93,8 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Err }
 
+var errOverLimit = errors.New("it needs more than the limit")
+
 func errTooLarge(limit int) error {
-	return fmt.Errorf("it needs more than the limit of %d bytes; if it is genuine, raise BufferBytes above its size", limit)
+	return fmt.Errorf("%w of %d bytes; if it is genuine, raise BufferBytes above its size", errOverLimit, limit)
 }

@@ -55,6 +55,10 @@ type Block struct {
 	data    []byte
 	entries []entry
 	headers int // in all the records
+
+	memory   *Memory
+	inPlace  bool // data is part of a chunk
+	reserved int  // of Memory.Large
 }
 
 // An entry locates a record in a block's data. It holds no pointer, so the

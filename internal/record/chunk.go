@@ -15,6 +15,8 @@ type Chunk struct {
 	size    int
 	next    int64
 	fetched *Fetched
+	// inflated is the size of its first record batch, once that is known to be large.
+	inflated int
 }
 
 // Size returns the memory that the chunk held when it was read.

@@ -29,47 +29,93 @@ const (
 	xerialHeadLen = 16
 )
 
-var errOverLimit = errors.New("over the limit")
-
 // codecs holds decompressors for reuse. Each is made when it is first needed.
 type codecs struct {
-	src  bytes.Reader
-	gzip gzip.Reader
-	lz4  *lz4.Reader
-	zstd *zstd.Decoder
+	src       bytes.Reader
+	gzip      gzip.Reader
+	lz4       *lz4.Reader
+	zstd      *zstd.Decoder // for a limit of zstdLimit
+	zstdLimit int
 }
 
 // expand appends the decompressed src to dst, up to a total of limit bytes.
 func (c *codecs) expand(dst, src []byte, codec byte, limit int) (out []byte, err error) {
-	c.src.Reset(src)
 	defer c.src.Reset(nil)
 	switch codec {
 	case codecNone:
 		out = append(dst, src...)
-	case codecGzip:
-		if err = c.gzip.Reset(&c.src); err == nil {
-			out, err = readAll(dst, &c.gzip, limit)
-		}
 	case codecSnappy:
-		out, err = expandSnappy(dst, src, limit)
+		err = eachSnappy(src, func(block []byte) (err error) {
+			dst, err = expandSnappyBlock(dst, block, limit)
+			return err
+		})
+		out = dst
+	case codecZstd:
+		out, err = c.expandZstd(dst, src, limit)
+	default:
+		var r io.Reader
+		if r, err = c.stream(src, codec); err == nil {
+			out, err = readAll(dst, r, limit)
+		}
+	}
+	return out, described(err, codec, limit)
+}
+
+func described(err error, codec byte, limit int) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, errOverLimit):
+		return errTooLarge(limit)
+	}
+	return fmt.Errorf("decompressing with codec %d: %w", codec, err)
+}
+
+func (c *codecs) stream(src []byte, codec byte) (io.Reader, error) {
+	switch c.src.Reset(src); codec {
+	case codecGzip:
+		return &c.gzip, c.gzip.Reset(&c.src)
 	case codecLZ4:
 		if c.lz4 == nil {
 			c.lz4 = lz4.NewReader(nil)
 		}
 		c.lz4.Reset(&c.src)
-		out, err = readAll(dst, c.lz4, limit)
-	case codecZstd:
-		out, err = c.expandZstd(dst, src, limit)
+		return c.lz4, nil
+	}
+	return nil, errors.New("no such codec")
+}
+
+// measure returns the size of the decompressed src, up to limit, and keeps none of it. It
+// believes what a zstd frame says of itself.
+func (c *codecs) measure(src []byte, codec byte, limit int) (int, error) {
+	defer c.src.Reset(nil)
+	var (
+		size  int64
+		r     io.Reader
+		err   error
+		frame zstd.Header
+	)
+	switch {
+	case codec == codecSnappy:
+		err = eachSnappy(src, func(block []byte) error {
+			n, err := s2.DecodedLen(block)
+			size += int64(n)
+			return err
+		})
+	case codec != codecZstd:
+		r, err = c.stream(src, codec)
+	case frame.Decode(src) == nil && frame.HasFCS:
+		size = int64(min(frame.FrameContentSize, uint64(limit)+1))
 	default:
-		err = errors.New("no such codec")
+		r, err = newZstd(bytes.NewReader(src), limit)
 	}
-	if errors.Is(err, errOverLimit) {
-		return nil, errTooLarge(limit)
+	if r != nil && err == nil {
+		size, err = io.Copy(io.Discard, io.LimitReader(r, int64(limit)+1))
 	}
-	if err != nil {
-		return nil, fmt.Errorf("decompressing with codec %d: %w", codec, err)
+	if size > int64(limit) || overZstdLimit(err) {
+		size, err = 0, errOverLimit
 	}
-	return out, nil
+	return int(size), described(err, codec, limit)
 }
 
 func readAll(dst []byte, r io.Reader, limit int) ([]byte, error) {
@@ -89,34 +135,43 @@ func readAll(dst []byte, r io.Reader, limit int) ([]byte, error) {
 	return nil, errOverLimit
 }
 
+// newZstd returns a decoder that starts no goroutine, and so needs no Close.
+func newZstd(r io.Reader, limit int) (*zstd.Decoder, error) {
+	return zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(uint64(limit)))
+}
+
+func overZstdLimit(err error) bool {
+	return errors.Is(err, zstd.ErrDecoderSizeExceeded) || errors.Is(err, zstd.ErrWindowSizeExceeded)
+}
+
 func (c *codecs) expandZstd(dst, src []byte, limit int) (_ []byte, err error) {
-	if c.zstd == nil {
-		// Without a stream to read, the decoder starts no goroutine and needs no Close.
-		c.zstd, err = zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(uint64(limit)))
-		if err != nil {
+	decoder := c.zstd
+	if limit != c.zstdLimit {
+		if decoder, err = newZstd(nil, limit); err != nil {
 			return nil, err
 		}
+		if limit <= maxScratch { // another would keep the last of its large buffers
+			c.zstd, c.zstdLimit = decoder, limit
+		}
 	}
-	dst, err = c.zstd.DecodeAll(src, dst)
-	if errors.Is(err, zstd.ErrDecoderSizeExceeded) || errors.Is(err, zstd.ErrWindowSizeExceeded) {
+	if dst, err = decoder.DecodeAll(src, dst); overZstdLimit(err) {
 		return nil, errOverLimit
 	}
 	return dst, err
 }
 
-func expandSnappy(dst, src []byte, limit int) (_ []byte, err error) {
+func eachSnappy(src []byte, f func(block []byte) error) (err error) {
 	if len(src) < xerialHeadLen || string(src[:len(xerialMagic)]) != xerialMagic {
-		return expandSnappyBlock(dst, src, limit)
+		return f(src)
 	}
 	for src = src[xerialHeadLen:]; len(src) > 0 && err == nil; {
 		if len(src) < 4 || int64(binary.BigEndian.Uint32(src)) > int64(len(src)-4) {
-			return nil, io.ErrUnexpectedEOF
+			return io.ErrUnexpectedEOF
 		}
 		end := 4 + int(binary.BigEndian.Uint32(src))
-		dst, err = expandSnappyBlock(dst, src[4:end], limit)
-		src = src[end:]
+		err, src = f(src[4:end]), src[end:]
 	}
-	return dst, err
+	return err
 }
 
 func expandSnappyBlock(dst, src []byte, limit int) ([]byte, error) {

@@ -7,25 +7,34 @@ import (
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
-// maxScratch is the largest decompression buffer that a Decoder keeps.
+// maxScratch is the largest decompression buffer that a Decoder keeps. A record batch that
+// needs more is large: it is measured first, and gets a block and a buffer of its own.
 const maxScratch = 8 << 20
+
+// slack is what a decompressor wants beyond its output, or it would grow the buffer.
+const slack = 64
+
+var errAlone = errors.New("the record batch needs a block of its own")
 
 var errRecords = errors.New("its records do not agree with their lengths, count or offsets")
 
 // A Decoder turns chunks into blocks. It is not safe for concurrent use.
 type Decoder struct {
+	Memory *Memory
+
 	limit   int
 	scratch []byte
+	records int // in the last block that was expanded
 	codecs  codecs
 }
 
 // NewDecoder returns a decoder that refuses a record batch whose decompressed
 // bytes and messages together would take more than limit bytes.
-func NewDecoder(limit int) *Decoder { return &Decoder{limit: limit} }
+func NewDecoder(limit int) *Decoder { return &Decoder{Memory: &Memory{}, limit: limit} }
 
 // Decode consumes the start of c, or all of it, and returns its records at or
 // above from. If it meets a batch that it cannot decode, it returns an *Error
-// too, and the block ends before that batch.
+// too, and the block ends before that batch. So it does with ErrNoRoom.
 //
 // A plain chunk becomes one block that shares its buffer. Any other is expanded
 // a block at a time, so that memory is spent only as blocks are wanted.
@@ -36,38 +45,90 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 		Span:        spans.Span{From: from, To: from},
 		LeaderEpoch: nextBatch(c.data).leaderEpoch(),
 	}
-	count, inPlace := c.plain()
-	if inPlace {
-		block.data, block.entries = c.data, make([]entry, 0, min(count, d.limit/MessageSize))
-	} else {
+	var count int
+	count, block.inPlace = c.plain()
+	count, block.memory = min(count, d.limit/MessageSize), d.Memory
+	switch {
+	case !block.inPlace && d.Memory.Recycle:
+		block.data, block.entries = d.scratch[:0], d.Memory.entries.get(d.records)
+	case !block.inPlace:
 		block.data = d.scratch[:0]
+	case d.Memory.Recycle:
+		block.data, block.entries = c.data, d.Memory.entries.get(count)
+	default:
+		block.data, block.entries = c.data, make([]entry, 0, count)
 	}
 	var err error
 	for !c.Done() && err == nil {
 		b := nextBatch(c.data)
-		if !inPlace && (len(block.data) >= chunkSize || b.leaderEpoch() != block.LeaderEpoch) {
+		if !block.inPlace && (len(block.data) >= chunkSize || b.leaderEpoch() != block.LeaderEpoch) || block.reserved > 0 {
 			break
 		}
-		if err = d.add(block, c, inPlace); err == nil {
+		if err = d.add(block, c); err == nil {
 			block.Span.To = max(block.Span.To, b.next())
-			c.data = c.data[len(b):]
+			c.data, c.inflated = c.data[len(b):], 0
 		}
 	}
-	if !inPlace {
-		if d.scratch = nil; cap(block.data) <= maxScratch {
-			d.scratch = block.data
-			block.data = bytes.Clone(block.data)
-		}
+	if !block.inPlace && block.reserved == 0 {
+		d.part(block)
 	}
 	if block.Len() == 0 {
-		block.data, block.entries = nil, nil
+		block.Release(false)
 	}
 	// A broker reads the high-water mark before the log, so records can pass it.
 	block.HighWaterMark = max(c.fetched.HighWaterMark, block.Span.To)
-	if err != nil {
-		return block, &Error{block.Partition, block.Span.To, err}
+	switch {
+	case errors.Is(err, errAlone):
+		return block, nil
+	case err == nil, errors.Is(err, ErrNoRoom):
+		return block, err
 	}
-	return block, nil
+	return block, &Error{block.Partition, block.Span.To, err}
+}
+
+// part separates a block that has been expanded into the scratch buffer from that. The block
+// keeps a recycled buffer that it fills well, and otherwise gets a copy.
+func (d *Decoder) part(block *Block) {
+	data, pool := block.data, &d.Memory.buffers
+	switch d.records = block.Len(); {
+	case cap(data) > maxScratch:
+		d.scratch = nil
+	case !d.Memory.Recycle:
+		d.scratch, block.data = data, bytes.Clone(data)
+	case 2*len(data) >= cap(data):
+		d.scratch = pool.get(cap(data))
+	default:
+		if d.scratch, block.data = data, append(pool.get(len(data)), data...); len(data) >= chunkSize {
+			d.scratch = pool.get(len(data) + len(data)/2)
+		}
+	}
+	if d.Memory.Recycle && cap(block.entries) > 2*block.Len()+16 {
+		spare := block.entries
+		block.entries = append(d.Memory.entries.get(len(spare)), spare...)
+		d.Memory.entries.put(spare)
+	}
+}
+
+// expand returns block's data, followed by the records of c's first batch.
+func (d *Decoder) expand(block *Block, c *Chunk) (data []byte, err error) {
+	b := nextBatch(c.data)
+	if c.inflated == 0 {
+		if data, err = d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), min(d.limit, maxScratch)); !errors.Is(err, errOverLimit) {
+			return data, err
+		}
+		if c.inflated, err = d.codecs.measure(b[batchHeadLen:], b.codec(), d.limit); err != nil {
+			return nil, err
+		}
+	}
+	switch size := c.inflated + slack; {
+	case block.Len() > 0:
+		return nil, errAlone
+	case !d.Memory.reserve(size):
+		return nil, ErrNoRoom
+	default:
+		block.data, block.reserved = make([]byte, 0, size), size
+		return d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), d.limit)
+	}
 }
 
 // plain reports whether c is untouched, uncompressed and of one leader epoch,
@@ -89,7 +150,7 @@ func (c *Chunk) plain() (count int, ok bool) {
 }
 
 // add appends the records of c's first batch to block: all of them, or none.
-func (d *Decoder) add(block *Block, c *Chunk, inPlace bool) error {
+func (d *Decoder) add(block *Block, c *Chunk) error {
 	b := nextBatch(c.data)
 	if b.legacy() {
 		return d.addLegacy(block, b)
@@ -104,11 +165,11 @@ func (d *Decoder) add(block *Block, c *Chunk, inPlace bool) error {
 		return nil // emptied by compaction; the codec bits may still be set
 	}
 	var start, end int
-	if inPlace {
+	if block.inPlace {
 		at := len(block.data) - len(c.data)
 		start, end = at+batchHeadLen, at+len(b)
 	} else {
-		data, err := d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), d.limit)
+		data, err := d.expand(block, c)
 		if err != nil {
 			return err
 		}

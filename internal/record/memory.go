@@ -1,39 +1,87 @@
 package record
 
 import (
-	"encoding/binary"
-
-	"github.com/segmentio/kafka-go"
-
-	"github.com/kqbatch/kqbatch/internal/spans"
+	"errors"
+	"math/bits"
+	"sync"
 )
 
-// BlockOf returns a block with copies of msgs, which are in offset order, and are all
-// that a log has from an offset on.
-func BlockOf(p Partition, from int64, msgs []kafka.Message) *Block {
-	end := msgs[len(msgs)-1].Offset + 1
-	b := &Block{Partition: p, Span: spans.Span{From: from, To: end}, HighWaterMark: end, Readable: end}
-	add := func(field []byte) (at, length int32) {
-		if at, length = int32(len(b.data)), int32(len(field)); field == nil {
-			length = -1
-		}
-		b.data = append(b.data, field...)
-		return at, length
+// ErrNoRoom says that a large record batch must wait until another has been released.
+var ErrNoRoom = errors.New("other large record batches fill the consumer's memory")
+
+// leastLarge is how many large record batches a consumer may hold, whatever their size.
+const leastLarge = 2
+
+// A Memory is what the decoders of one consumer share. The zero value recycles nothing.
+type Memory struct {
+	// Recycle has the buffers of released blocks used again.
+	Recycle bool
+	// Large is the bytes that record batches may take which inflate to more than maxScratch. A worker
+	// learns of a block's size only when it has it, so its own bound cannot keep these out.
+	Large int
+
+	buffers recycler[byte]
+	entries recycler[entry]
+
+	mu                sync.Mutex
+	large, largeBytes int
+}
+
+func (m *Memory) reserve(bytes int) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.large >= leastLarge && m.largeBytes+bytes > m.Large {
+		return false
 	}
-	for _, m := range msgs {
-		e := entry{offset: m.Offset, millis: m.Time.UnixMilli()}
-		e.key, e.keyLen = add(m.Key)
-		e.value, e.valueLen = add(m.Value)
-		b.data = binary.AppendVarint(b.data, int64(len(m.Headers)))
-		for _, h := range m.Headers {
-			length := int64(len(h.Value))
-			if h.Value == nil {
-				length = -1
-			}
-			b.data = append(binary.AppendVarint(b.data, int64(len(h.Key))), h.Key...)
-			b.data = append(binary.AppendVarint(b.data, length), h.Value...)
+	m.large, m.largeBytes = m.large+1, m.largeBytes+bytes
+	return true
+}
+
+// Release says that nothing will look at b's records again, except those that keep their bytes
+// where the memory is not recycled. With spoil, it shows any that do so by mistake.
+func (b *Block) Release(spoil bool) {
+	if spoil {
+		for i := range b.data {
+			b.data[i] = 0xdb
 		}
-		b.entries, b.headers = append(b.entries, e), b.headers+len(m.Headers)
 	}
-	return b
+	switch m := b.memory; {
+	case m == nil:
+	case b.reserved > 0:
+		m.mu.Lock()
+		m.large, m.largeBytes = m.large-1, m.largeBytes-b.reserved
+		m.mu.Unlock()
+	case m.Recycle:
+		if m.entries.put(b.entries); !b.inPlace {
+			m.buffers.put(b.data)
+		}
+	}
+	b.data, b.entries, b.reserved = nil, nil, 0
+}
+
+// A recycler keeps slices by their capacity, in eight classes for each doubling.
+type recycler[T any] [8 * 32]sync.Pool
+
+// class rounds n down, to 16 at least.
+func class(n int) (index, size int) {
+	shift := max(bits.Len(uint(n)), 5) - 4
+	return 8*shift + max(n>>shift, 8) - 8, max(n>>shift, 8) << shift
+}
+
+// get returns an empty slice with room for n.
+func (r *recycler[T]) get(n int) []T {
+	index, size := class(n)
+	if size < n {
+		index, size = class(size + 1<<(index/8))
+	}
+	if kept, ok := r[index].Get().(*[]T); ok {
+		return *kept
+	}
+	return make([]T, 0, size)
+}
+
+func (r *recycler[T]) put(s []T) {
+	if index, size := class(cap(s)); size <= cap(s) {
+		r[index].Put(new(s[:0]))
+	}
 }

@@ -1,0 +1,128 @@
+package accumulator
+
+import (
+	"container/heap"
+	"time"
+)
+
+// The waiting items are in one list for each lane. The lanes that are free and not empty are in
+// a heap, by their oldest item. So a batch costs what it takes, however many items wait in busy lanes.
+
+const none = -1
+
+type entry[T any] struct {
+	item   T
+	added  time.Duration // since the accumulator's epoch
+	seq    uint64
+	weight int
+	next   int // in its lane, or among the spare entries
+}
+
+type lane struct {
+	id           uint64
+	head, tail   int
+	weight, free int // free is weight, or 0 while it is busy
+	busy         bool
+
+	at     int    // in the heap, or none
+	cursor int    // its first entry that is not picked
+	seq    uint64 // of that
+}
+
+// laneHeap implements heap.Interface.
+type laneHeap []*lane
+
+func (h laneHeap) Len() int           { return len(h) }
+func (h laneHeap) Less(i, j int) bool { return h[i].seq < h[j].seq }
+
+func (h laneHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].at, h[j].at = i, j
+}
+
+func (h *laneHeap) Push(l any) {
+	l.(*lane).at = len(*h)
+	*h = append(*h, l.(*lane))
+}
+
+func (h *laneHeap) Pop() any {
+	l := (*h)[len(*h)-1]
+	*h, l.at = (*h)[:len(*h)-1], none
+	return l
+}
+
+func (a *Accumulator[T]) lane(id uint64) *lane {
+	if id == 0 {
+		return &a.laneless
+	}
+	l := a.lanes[id]
+	if l == nil {
+		if n := len(a.spareLanes); n > 0 {
+			l, a.spareLanes = a.spareLanes[n-1], a.spareLanes[:n-1]
+		} else {
+			l = new(lane)
+		}
+		*l, a.lanes[id] = lane{id: id, head: none, at: none}, l
+	}
+	return l
+}
+
+// push appends an entry to a lane.
+func (a *Accumulator[T]) push(l *lane, e entry[T]) {
+	i := a.spare
+	if e.next = none; i == none {
+		i, a.entries = len(a.entries), append(a.entries, e)
+	} else {
+		a.spare, a.entries[i] = a.entries[i].next, e
+	}
+	first := l.head == none
+	if first {
+		l.head = i
+	} else {
+		a.entries[l.tail].next = i
+	}
+	l.tail, l.weight, a.weight = i, l.weight+e.weight, a.weight+e.weight
+	if a.count(l); first {
+		a.seek(l, i)
+	}
+}
+
+// pop removes a lane's first entry. The lane must be filed afterwards.
+func (a *Accumulator[T]) pop(l *lane) {
+	i, e := l.head, &a.entries[l.head]
+	l.head, l.weight, a.weight = e.next, l.weight-e.weight, a.weight-e.weight
+	*e, a.spare = entry[T]{next: a.spare}, i
+}
+
+// count keeps the weight of the free lanes true.
+func (a *Accumulator[T]) count(l *lane) {
+	a.free -= l.free
+	if l.free = l.weight; l.busy {
+		l.free = 0
+	}
+	a.free += l.free
+}
+
+// seek moves a lane's cursor, and the lane to its place in or out of the heap.
+func (a *Accumulator[T]) seek(l *lane, cursor int) {
+	if l.cursor = cursor; cursor == none || l.busy {
+		if l.at != none {
+			heap.Remove(&a.ready, l.at)
+		}
+		return
+	}
+	if l.seq = a.entries[cursor].seq; l.at == none {
+		heap.Push(&a.ready, l)
+	} else {
+		heap.Fix(&a.ready, l.at)
+	}
+}
+
+// file puts a lane that has changed in its place, or away if there is nothing to know of it.
+func (a *Accumulator[T]) file(l *lane) {
+	a.count(l)
+	if a.seek(l, l.head); l.head == none && !l.busy && l.id != 0 {
+		delete(a.lanes, l.id)
+		a.spareLanes = append(a.spareLanes, l)
+	}
+}

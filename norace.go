@@ -1,0 +1,5 @@
+//go:build !race
+
+package kqbatch
+
+const racing = false

@@ -1,0 +1,44 @@
+package worker
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch/internal/core"
+)
+
+// A tray is the slice in which one goroutine serves its calls, under ReuseBuffers.
+type tray []kafka.Message
+
+// serve returns the messages of a call. They must be taken back before the next.
+func (w *Worker) serve(t *tray, runs []core.Run) []kafka.Message {
+	if !w.cfg.Reuse {
+		return core.Messages(runs)
+	}
+	n := core.Count(runs)
+	*t = slices.Grow((*t)[:0], n)[:n]
+	core.Fill(*t, runs)
+	return (*t)[:n:n]
+}
+
+// takeBack zeroes the messages, so that they keep no buffer alive, and are of no use to a
+// processor that has kept the slice.
+func (t *tray) takeBack() { clear(*t) }
+
+// lasting returns messages that their receiver may keep, whatever is recycled.
+func (w *Worker) lasting(runs []core.Run) []kafka.Message {
+	msgs := core.Messages(runs)
+	if !w.cfg.Reuse {
+		return msgs
+	}
+	for i := range msgs {
+		m := &msgs[i]
+		m.Key, m.Value = bytes.Clone(m.Key), bytes.Clone(m.Value)
+		for j := range m.Headers {
+			m.Headers[j].Value = bytes.Clone(m.Headers[j].Value)
+		}
+	}
+	return msgs
+}
