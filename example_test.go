@@ -43,6 +43,15 @@ func ExampleConfig_Validate() {
 	// kqbatch: DrainTimeout is 30ns; want a Duration of 1ms or more, such as 30 * time.Second
 }
 
+func ExampleConfig_Set() {
+	var cfg kqbatch.Config
+	fmt.Println(cfg.Set("process_timeout", "15s"), cfg.ProcessTimeout)
+	fmt.Println(cfg.Set("max_retries", "3"))
+	// Output:
+	// <nil> 15s
+	// kqbatch: "max_retries" is no setting; the nearest is MaxRetry
+}
+
 func ExampleBatchError() {
 	write := func(_ context.Context, msgs []kafka.Message) error {
 		var failed kqbatch.BatchError
@@ -51,7 +60,7 @@ func ExampleBatchError() {
 				failed.Add(m, kqbatch.Permanent(errors.New("empty value")))
 			}
 		}
-		return &failed // success, if nothing was added
+		return failed.Err() // nil, if nothing was added
 	}
 
 	err := write(context.Background(), []kafka.Message{{Topic: "orders", Offset: 7, Value: []byte("ok")}, {Topic: "orders", Offset: 8}})

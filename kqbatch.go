@@ -61,7 +61,8 @@ type Logger interface {
 
 // An Ordering says which messages may not run at the same time. The promise
 // holds within one Consumer: a call that was cut short may overlap the next
-// owner's, and a replay takes a key back to older messages.
+// owner's, and a replay takes a key back to older messages. It is Unordered,
+// ByPartition or ByKey. See [worker.Ordering].
 type Ordering = worker.Ordering
 
 const (
@@ -105,12 +106,12 @@ const RetryForever = -1
 
 type (
 	// A BatchError is a processor's answer that names the messages that failed. Only
-	// those are retried or given up on. Use its zero value and its Add method; a
-	// nil or empty one is success.
+	// those are retried or given up on. Begin with its zero value, Add each failure, and
+	// return its Err, which is nil if there was none. See [worker.BatchError].
 	BatchError = worker.BatchError
-	// A Failure is a message that has been given up on: Message, Err and Attempts.
+	// A Failure is a message that has been given up on: Message, Err and Attempts. See [worker.Failure].
 	Failure = worker.Failure
-	// A PanicError is the Value and Stack of a processor's panic.
+	// A PanicError is the Value and Stack of a processor's panic. See [worker.PanicError].
 	PanicError = worker.PanicError
 )
 

@@ -11,34 +11,44 @@ import (
 )
 
 type (
-	// Stats is a snapshot of a consumer. It marshals to JSON.
+	// Stats is a snapshot of a consumer: its Workers, Partitions, Held partitions, Totals
+	// and Limit. It marshals to JSON. See [worker.Stats].
 	Stats = worker.Stats
-	// WorkerStats describes one group member.
+	// WorkerStats describes one group member: its State, Running batches, WindowUsed of its
+	// Window, BufferedBytes and Oldest batch. See [worker.WorkerStats].
 	WorkerStats = worker.WorkerStats
-	// BatchStats describes the batch that holds a worker's commit back.
+	// BatchStats describes the batch that holds a worker's commit back: its Offsets,
+	// AgeSeconds, Attempts and LastError. See [worker.BatchStats].
 	BatchStats = worker.BatchStats
-	// PartitionStats describes an assigned partition.
+	// PartitionStats describes an assigned partition: its Topic, Partition, Committed offset,
+	// LogEnd and Lag, and whether it is Paused. See [worker.PartitionStats].
 	PartitionStats = worker.PartitionStats
-	// A HeldPartition says which partition cannot commit, Since when and for what Reason.
+	// A HeldPartition says which Topic and Partition cannot commit, at what Offset, Since when
+	// and for what Reason. See [worker.HeldPartition].
 	HeldPartition = worker.HeldPartition
-	// Totals count from Start.
+	// Totals count from Start: Messages, Batches, Failed, Retries, Panics, DeadLetters, Commits
+	// and Rebalances. See [worker.Totals].
 	Totals = worker.Totals
-	// An OffsetRange is the first and last offset that a batch has of a partition.
+	// An OffsetRange is the First and Last offset that a batch has of a Topic and Partition.
+	// See [worker.OffsetRange].
 	OffsetRange = worker.OffsetRange
 
-	// Hooks are optional functions that observe batches, commits and assignments.
+	// Hooks are optional functions that observe a consumer: OnBatchStart, OnBatchEnd, OnCommit,
+	// OnAssigned and OnRevoked. See [worker.Hooks].
 	Hooks = worker.Hooks
-	// An Origin says where an event happened.
+	// An Origin says where an event happened: Name, Group, Worker and Generation. See [worker.Origin].
 	Origin = worker.Origin
-	// BatchStart describes a batch that is about to run.
+	// BatchStart has the Origin and the Messages of a batch that is about to run. See [worker.BatchStart].
 	BatchStart = worker.BatchStart
-	// BatchEnd describes a batch that is settled or cut short.
+	// BatchEnd describes a batch that is settled or CutShort: its Offsets, Messages, Failed,
+	// Attempts, Duration and Err. See [worker.BatchEnd].
 	BatchEnd = worker.BatchEnd
-	// CommitEvent describes one commit request.
+	// CommitEvent describes one commit request: its Offsets, Duration and Err. See [worker.CommitEvent].
 	CommitEvent = worker.CommitEvent
-	// AssignmentEvent lists the partitions that arrive or leave.
+	// AssignmentEvent lists the Partitions that arrive or leave, and whether they were Lost.
+	// See [worker.AssignmentEvent].
 	AssignmentEvent = worker.AssignmentEvent
-	// A PartitionOffset is the next offset to read in a partition.
+	// A PartitionOffset is the next Offset to read in a Topic and Partition. See [worker.PartitionOffset].
 	PartitionOffset = worker.PartitionOffset
 )
 

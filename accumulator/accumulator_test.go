@@ -129,11 +129,25 @@ func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 			},
 			"flush": func(t *rapid.T) {
 				take := a.Flush
-				if rapid.Bool().Draw(t, "cut") {
+				oldest, peeked := slices.IndexFunc(waiting, free), a.Peek()
+				switch rapid.IntRange(0, 2).Draw(t, "how") {
+				case 0:
 					take = func() (Batch[item], bool) { return a.Cut(start.Add(time.Second)) }
+				case 1:
+					room := rapid.IntRange(1, cfg.Count).Draw(t, "room")
+					take = func() (Batch[item], bool) {
+						b, load := a.Take(room, cfg.Bytes)
+						require.Len(t, singles(b.Items...), load.Count)
+						require.LessOrEqual(t, load.Bytes, cfg.Bytes)
+						if peeked.Bytes > cfg.Bytes { // the oldest is oversized, and tops nothing up
+							require.Zero(t, load.Count)
+							return a.Flush()
+						}
+						require.Equal(t, min(room, peeked.Count), load.Count)
+						return b, load.Count > 0
+					}
 				}
 				b, ok := take()
-				oldest := slices.IndexFunc(waiting, free)
 				require.Equal(t, oldest >= 0, ok)
 				if !ok {
 					return

@@ -124,9 +124,15 @@ func run(ctx context.Context) error {
 	}
 
 	all := results{}
-	for round := range *rounds {
-		for _, r := range rows {
-			if err := r.run(ctx, brokers, round, all); err != nil {
+	for _, r := range rows {
+		for round := range *rounds + 1 {
+			into := all
+			if round == 0 { // brings the topic into the page cache
+				if into = (results{}); r.Data.Messages == 0 || r.Sink > 0 || r.Copy {
+					continue
+				}
+			}
+			if err := r.run(ctx, brokers, round, into); err != nil {
 				return err
 			}
 		}
@@ -167,7 +173,7 @@ func (r row) run(ctx context.Context, brokers []string, round int, all results) 
 		if err != nil {
 			return err
 		}
-		log.Printf("round %d, %s, %s: %.0f messages/s", round+1, r.Name, j.Contender, s.Rate)
+		log.Printf("round %d, %s, %s: %.0f messages/s", round, r.Name, j.Contender, s.Rate)
 		key := [2]string{r.Name, j.Contender}
 		all[key] = append(all[key], s)
 	}

@@ -79,6 +79,20 @@ func TestErrIsWhatRunWouldReturn(t *testing.T) {
 	assert.Zero(t, Run(t, kqbatch.Config{}, fatal, nil))
 }
 
+func TestUnderReuseBuffersOnlyWhatAProcessorKeepsIsSpoiled(t *testing.T) {
+	for _, reuse := range []bool{false, true} {
+		var kept, handled, buried []byte
+		Run(t, kqbatch.Config{ReuseBuffers: reuse}, kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
+			kept = msgs[0].Value
+			return errSink
+		}), values("value"),
+			kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) { handled = m.Value }),
+			kqbatch.WithDeadLetter(func(_ context.Context, f []kqbatch.Failure) error { buried = f[0].Message.Value; return nil }))
+		assert.Equal(t, reuse, string(kept) != "value")
+		assert.Equal(t, "value value", string(handled)+" "+string(buried))
+	}
+}
+
 // A witness is a test that keeps its failure to itself.
 type witness struct {
 	testing.TB

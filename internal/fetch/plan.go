@@ -12,17 +12,30 @@ import (
 // backlog, while another's backlog is waiting for room.
 const peekPeriod = 100 * time.Millisecond
 
+// A request costs both sides for each partition in it. So if there are more than manyQuiet with no
+// backlog, they join the requests for a backlog only once in each peekPeriod, and after an
+// empty answer they are polled for idleWait, or until the first byte.
+const (
+	manyQuiet = 256
+	idleWait  = 1500 * time.Millisecond
+)
+
+// A cadence is what one broker's goroutine remembers of its requests.
+type cadence struct {
+	last, peeked time.Time // the last request, and the last that had the quiet partitions
+	idle         bool      // its answer had no records
+}
+
 // starved reports whether the worker is waiting for p's next block to be fetched.
 func (p *partition) starved() bool { return p.hasRoom() && len(p.queue) == 0 }
 
 // plan waits until there is something to ask of a broker, and returns the request.
 // With no request, the query is of positions to validate, or nil when ctx has ended.
-// last is when the previous request was made.
 //
 // The broker's part of the prefetch is two responses: one being decoded and one in
 // flight. The partitions with a backlog share it equally, and one that has its share
 // queued is left out, so that it cannot take the room of the others.
-func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*kmsg.FetchRequest, *query) {
+func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.FetchRequest, *query) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var (
@@ -63,12 +76,22 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, last time.Time) (*kmsg
 		// A long poll would keep a backlog that is left out waiting for its end.
 		wait, pause := f.cfg.MaxWait, time.Duration(0)
 		if waiting && !urgent {
-			wait, pause = 0, min(f.cfg.MaxWait, peekPeriod)-time.Since(last)
+			wait, pause = 0, min(f.cfg.MaxWait, peekPeriod)-time.Since(c.last)
 		}
 		switch {
 		case len(asked) == 0:
 		case pause <= 0:
-			return f.request(asked, min(size, max(2*size-queued, size/8, 1)), share, wait)
+			many := len(led)-behind > manyQuiet
+			if many && urgent && time.Since(c.peeked) < peekPeriod {
+				asked = slices.DeleteFunc(asked, func(p *partition) bool { return !p.lagging })
+			} else {
+				c.peeked = time.Now()
+			}
+			request, q := f.request(asked, min(size, max(2*size-queued, size/8, 1)), share, wait)
+			if many && c.idle && !urgent && len(asked) == len(led) {
+				request.MinBytes, request.MaxWaitMillis = 1, int32(idleWait.Milliseconds())
+			}
+			return request, q
 		case alarm == nil:
 			alarm = time.AfterFunc(pause, f.wake)
 			defer alarm.Stop()

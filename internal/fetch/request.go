@@ -36,11 +36,11 @@ func (byName) MaxVersion() int16 { return lastByName }
 // fetchFrom keeps one request in flight to a broker, while there is room.
 func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 	var (
-		last     time.Time
+		c        cadence
 		timedOut bool
 	)
 	for {
-		request, q := f.plan(ctx, broker, last)
+		request, q := f.plan(ctx, broker, &c)
 		if q == nil {
 			return
 		}
@@ -49,8 +49,8 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 			continue
 		}
 		q.sent = time.Now()
-		q.brisk, last = q.sent.Sub(last) < briskTime, q.sent
-		call := cluster.Call{Broker: broker, Request: request, Wait: f.cfg.MaxWait}
+		q.brisk, c.last = q.sent.Sub(c.last) < briskTime, q.sent
+		call := cluster.Call{Broker: broker, Request: request, Wait: time.Duration(request.MaxWaitMillis) * time.Millisecond}
 		if _, named := q.names[record.TopicID{}]; named {
 			call.Request = byName{request}
 		}
@@ -62,6 +62,7 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 		if timedOut = errors.Is(err, context.DeadlineExceeded); err == nil {
 			results, err = f.read(q, response)
 		}
+		c.idle = err == nil && !hasRecords(results)
 		outOfRange, failure := f.accept(q, results, err)
 		if len(outOfRange) > 0 {
 			failure = errors.Join(failure, f.reset(ctx, broker, outOfRange, q))

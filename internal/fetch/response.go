@@ -56,7 +56,7 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Parti
 	if response.Version < 4 {
 		return nil, errors.New("the broker is older than Kafka 0.11")
 	}
-	results := map[record.Partition]*result{}
+	results := make(map[record.Partition]*result, len(q.asked))
 	for _, t := range response.Topics {
 		if t.Topic == "" {
 			t.Topic = q.names[t.TopicID]
@@ -85,6 +85,15 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Parti
 	return results, cluster.Err(response.ErrorCode)
 }
 
+func hasRecords(results map[record.Partition]*result) bool {
+	for _, res := range results {
+		if len(res.chunks) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // stands reports whether p is as it was asked for. A new leader, a new stream or a
 // corrupt batch may have moved it meanwhile. The caller holds f.mu.
 func (f *Fetcher) stands(p *partition, q *query) bool {
@@ -98,10 +107,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.responses++
-	now, crowded := time.Now(), false
-	for _, res := range results {
-		crowded = crowded || len(res.chunks) > 0
-	}
+	now, crowded := time.Now(), hasRecords(results)
 	for _, p := range f.partitions {
 		if !f.stands(p, q) {
 			continue

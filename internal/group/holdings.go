@@ -64,6 +64,13 @@ func (s *session) Release(partitions []record.Partition) {
 	signal(s.unclaimed)
 }
 
+func (s *session) claim(p record.Partition) (holding, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	h, ok := s.held[p]
+	return h, ok
+}
+
 func (s *session) claims() map[record.Partition]holding {
 	s.mu.Lock()
 	defer s.mu.Unlock()

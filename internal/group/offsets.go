@@ -90,7 +90,6 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 	}
 	var (
 		m       = s.m
-		held    = s.claims()
 		request = &kmsg.OffsetCommitRequest{
 			Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance(), RetentionTimeMillis: -1,
 		}
@@ -101,7 +100,7 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 	)
 	for _, pos := range positions {
 		id := pos.Partition
-		h, ok := held[id]
+		h, ok := s.claim(id)
 		if !ok {
 			continue
 		}

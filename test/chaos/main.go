@@ -106,6 +106,7 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("commits:        %d checked, %d ahead of the ledger\n", report.Commits, report.Violations[check.NoLoss])
 	fmt.Printf("regressions:    %d, and %d commits that landed late\n", report.Violations[check.NoRegression], report.LateCommits)
 	fmt.Printf("order:          %d out of order, %d overlapping\n", report.Violations[check.LaneOrder], report.Violations[check.LaneOverlap])
+	fmt.Printf("bytes:          %d of %d deliveries differ from what was written\n", report.Violations[check.Bytes], report.Compared)
 	fmt.Printf("isolation:      %d of %d messages were held back by a stuck partition\n", report.Violations[check.Isolation], report.Isolated)
 	fmt.Printf("convicted:      %d, with a CrashLimit of %d\n", len(report.Convicted), r.crashLimit)
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))

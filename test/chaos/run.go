@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"golang.org/x/sync/errgroup"
@@ -146,7 +147,7 @@ func (r *chaos) start(slot int) (err error) {
 		Topic: topic, Group: group, Offset: "first", Workers: 2, Processors: 8, ChunkSize: chunkSize, CommitWindow: window,
 		Rebalance: kqbatch.Rebalance(slices.Index(protocols, r.protocol)), OrderedCommit: mode == "ordered", ManualCommit: mode == "clamped", Ordering: r.ordering, MaxRetry: kqbatch.RetryForever,
 		SkipFinished: r.skip == "on" || r.skip == "mixed" && r.started%3 > 0, SessionTimeout: session, DrainTimeout: 5 * time.Second,
-		CrashLimit: r.crashLimit,
+		CrashLimit: r.crashLimit, ReuseBuffers: r.started%5 < 3,
 	}, plan)
 	r.started++
 	return err
@@ -168,12 +169,14 @@ func (r *chaos) produce(ctx context.Context) error {
 		failure error
 	)
 	for i := 0; i < r.messages && (i%burst > 0 || r.after(ctx, 0, i, r.messages)); i++ {
-		r.client.Produce(ctx, &kgo.Record{Key: fmt.Append(nil, dice.IntN(5000)), Value: fmt.Append(nil, i)}, func(record *kgo.Record, err error) {
+		r.client.Produce(ctx, &kgo.Record{Key: fmt.Append(nil, dice.IntN(5000)), Value: fmt.Appendf(nil, "%0*d", 10+i%3*40, i)}, func(record *kgo.Record, err error) {
 			if err != nil {
 				once.Do(func() { failure = fmt.Errorf("producing: %w", err) })
 				return
 			}
-			r.history.Produced(check.Ref{Partition: check.Partition{Topic: topic, ID: record.Partition}, Offset: record.Offset}, record.Key)
+			ref := check.Ref{Partition: check.Partition{Topic: topic, ID: record.Partition}, Offset: record.Offset}
+			r.history.Produced(ref, record.Key)
+			r.history.Wrote(ref, check.Sums(kafka.Message{Key: record.Key, Value: record.Value})[0])
 		})
 	}
 	if err := r.client.Flush(ctx); err != nil {

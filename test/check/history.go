@@ -92,6 +92,7 @@ type History struct {
 	events  []event
 	log     map[Ref][]byte
 	written map[Ref]time.Time
+	sums    map[Ref]uint32
 	settled map[Ref]bool
 	changes []Change
 }

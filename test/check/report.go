@@ -21,6 +21,7 @@ const (
 	Isolation    Guarantee = "isolation"
 	Pinned       Guarantee = "start position"
 	Batches      Guarantee = "batches"
+	Bytes        Guarantee = "bytes"
 	LaneOrder    Guarantee = "lane order"
 	LaneOverlap  Guarantee = "lane overlap"
 )
@@ -60,6 +61,7 @@ type Report struct {
 	Commits, LateCommits     int   // LateCommits set a stored offset back
 	Unclean                  int   // generations that ended with begun messages uncommitted
 	Isolated                 int   // messages that had to get past a stuck partition
+	Compared                 int   // times that a message's bytes were checked
 	Convicted                []Ref // by CrashLimit
 	WidestWindow             int
 	LongestStall             time.Duration // between two settled messages of a partition

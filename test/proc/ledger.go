@@ -21,12 +21,14 @@ type line struct {
 	Call     int64      `json:",omitempty"`
 	CutShort bool       `json:",omitempty"`
 	Refs     [][2]int64 `json:",omitempty"` // partition and offset
+	Sums     []uint32   `json:",omitempty"`
 }
 
 const (
 	began     = "began"
 	ended     = "ended"
 	settled   = "settled"
+	saw       = "saw"
 	convicted = "convicted"
 )
 
@@ -60,6 +62,8 @@ func (w *writer) Settled(refs []check.Ref, cutShort bool) {
 		log.Fatal(err)
 	}
 }
+
+func (w *writer) Saw(refs []check.Ref, sums []uint32) { w.write(line{Kind: saw, Sums: sums}, refs) }
 
 func (w *writer) Convicted(ref check.Ref) { w.write(line{Kind: convicted}, []check.Ref{ref}) }
 
@@ -109,6 +113,8 @@ func (r *reader) apply(l line) {
 	case ended:
 		r.history.Ended(r.calls[id], l.CutShort)
 		delete(r.calls, id)
+	case saw:
+		r.history.Saw(refs, l.Sums)
 	case convicted:
 		r.history.Convicted(refs[0])
 	case settled:

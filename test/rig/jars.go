@@ -62,7 +62,7 @@ func java(version string, args ...string) (*exec.Cmd, error) {
 	if err != nil {
 		return nil, err
 	}
-	return exec.Command("java", append([]string{"-Xmx512m", "-XX:+UseSerialGC", "-cp", classPath}, args...)...), nil
+	return exec.Command("java", append([]string{"-Xmx2g", "-XX:+UseSerialGC", "-cp", classPath}, args...)...), nil
 }
 
 // Tool returns a command that runs a class under org.apache.kafka.tools.

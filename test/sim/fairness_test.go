@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch"
 )
@@ -54,14 +55,15 @@ func (w *world) fill(topic string, partition int32, n, size int) {
 func TestABacklogDelaysAQuietTopicByOneCallAtMost(t *testing.T) {
 	const call, flush = 500 * time.Millisecond, time.Second
 	for name, tc := range map[string]struct {
-		cfg                        kqbatch.Config
-		partitions, messages, size int
+		cfg                               kqbatch.Config
+		partitions, messages, size, empty int
 	}{
-		"one slow partition fills the buffer": {kqbatch.Config{Ordering: kqbatch.ByPartition, BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000},
-		"many partitions":                     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 12, 3000, 1000},
+		"one slow partition fills the buffer": {kqbatch.Config{Ordering: kqbatch.ByPartition, BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000, 0},
+		"a backlog among many quiet ones":     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000, 300},
+		"many partitions":                     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 12, 3000, 1000, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			timed(t, tc.partitions, func(t *testing.T, w *world) {
+			timed(t, tc.partitions+tc.empty, func(t *testing.T, w *world) {
 				_, err := kadm.NewClient(w.producer).CreateTopic(t.Context(), 1, 1, nil, "quiet")
 				require.NoError(t, err)
 				must(w.fake.MoveTopicPartition("quiet", 0, 0))
@@ -85,6 +87,30 @@ func TestABacklogDelaysAQuietTopicByOneCallAtMost(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestManyQuietPartitionsArePolledSeldomAndStillHeardAtOnce(t *testing.T) {
+	const partitions = 300
+	timed(t, partitions, func(t *testing.T, w *world) {
+		var fetches, done atomic.Int64
+		w.fake.ControlKey(kmsg.Fetch.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+			fetches.Add(1)
+			return nil, nil, false
+		})
+		c := w.consumer(kqbatch.Config{ChunkSize: 1}, 0, func([]kafka.Message) { done.Add(1) })
+		require.NoError(t, c.Start(t.Context()))
+		time.Sleep(10 * time.Second)
+		before := fetches.Load()
+		time.Sleep(15 * time.Second)
+		assert.InDelta(t, 10, fetches.Load()-before, 1)
+		for i := range int64(5) {
+			time.Sleep(2300 * time.Millisecond)
+			w.fill(topic, partitions-1, 1, 1)
+			time.Sleep(time.Millisecond)
+			assert.Equal(t, i+1, done.Load())
+		}
+		require.NoError(t, c.Stop(t.Context()))
+	})
 }
 
 func TestRunStartsNothingThatCannotFinishInTheDrain(t *testing.T) {

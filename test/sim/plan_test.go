@@ -64,6 +64,7 @@ type plan struct {
 	Stuck      bool // one partition is, from the start until after the first steps
 	Rewritten  bool // logs are truncated, and the topic is created again
 	Seeks      bool
+	Compressed bool
 	GiveUps    int // if set, the most in each second
 	Partitions int
 	Keys       int
@@ -93,6 +94,7 @@ func drawPlan(t *rapid.T) plan {
 		BufferLen:  rapid.SampledFrom([]int{0, 3, 40}).Draw(t, "buffer"),
 		Flush:      millis(t, "flush", 500, 150, 1500),
 		PanicAsErr: rapid.Bool().Draw(t, "panic as error"),
+		Compressed: rapid.Bool().Draw(t, "compressed"),
 	}
 	p.Config = kqbatch.Config{
 		Topic: topic, Group: "g", ReadCommitted: true, SessionTimeout: session, DrainTimeout: drain,
@@ -110,6 +112,7 @@ func drawPlan(t *rapid.T) plan {
 		BatchBy:      kqbatch.BatchBy(rapid.IntRange(0, 2).Draw(t, "batch by")),
 		SkipFinished: rapid.Bool().Draw(t, "skip"),
 		Adaptive:     rapid.Bool().Draw(t, "adaptive"),
+		ReuseBuffers: rapid.Bool().Draw(t, "reuse"),
 	}
 	p.Sink = sink.Plan{
 		Seed: rapid.Uint64().Draw(t, "seed"), Latency: millis(t, "latency", 20, 0, 50),

@@ -48,11 +48,13 @@ func TestSchedules(t *testing.T) {
 		tally[[]string{"Eager", "Cooperative", "ServerSide"}[p.Config.Rebalance]]++
 		tally[p.Config.Ordering.String()]++
 		tally["messages"] += report.Produced
+		tally["bytes checked"] += report.Compared
 		tally["commits"] += report.Commits
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
 		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
-			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks, "CrashLimit": p.Config.CrashLimit > 0} {
+			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks,
+			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0} {
 			if on {
 				tally[name]++
 			}

@@ -12,6 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -63,8 +64,12 @@ func newWorld(p plan, log io.Writer) *world {
 }
 
 func (w *world) client(opts ...kgo.Opt) *kgo.Client {
+	codec := kgo.NoCompression()
+	if w.Compressed {
+		codec = kgo.SnappyCompression()
+	}
 	client, err := kgo.NewClient(append(opts, kgo.SeedBrokers(w.fake.ListenAddrs()...), kgo.Dialer(w.network.DialContext), kgo.ProducerLinger(0),
-		kgo.MetadataMinAge(10*time.Millisecond), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(kgo.NoCompression()))...)
+		kgo.MetadataMinAge(10*time.Millisecond), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(codec))...)
 	must(err)
 	return client
 }
@@ -94,7 +99,7 @@ func (w *world) write(client *kgo.Client, partition, n int, visible bool) {
 	records := make([]*kgo.Record, n)
 	for i := range records {
 		w.produced++
-		records[i] = &kgo.Record{Topic: topic, Partition: id.ID, Value: make([]byte, w.produced%17)}
+		records[i] = &kgo.Record{Topic: topic, Partition: id.ID, Value: fmt.Appendf(nil, "%017d", w.produced)[17-w.produced%17:]}
 		if w.life > 0 {
 			records[i].Headers = []kgo.RecordHeader{{Key: check.LifeHeader, Value: []byte{byte(w.life)}}}
 		}
@@ -105,7 +110,12 @@ func (w *world) write(client *kgo.Client, partition, n int, visible bool) {
 	must(client.ProduceSync(context.Background(), records...).FirstErr())
 	for _, r := range records {
 		if offset, _ := w.cuts.Logical(id, r.Offset); visible {
-			w.history.Produced(check.Ref{Partition: id, Offset: offset, Life: w.life}, r.Key)
+			ref, m := check.Ref{Partition: id, Offset: offset, Life: w.life}, kafka.Message{Key: r.Key, Value: r.Value}
+			for _, h := range r.Headers {
+				m.Headers = append(m.Headers, kafka.Header(h))
+			}
+			w.history.Produced(ref, r.Key)
+			w.history.Wrote(ref, check.Sums(m)[0])
 		}
 	}
 }

@@ -51,6 +51,7 @@ type Recorder interface {
 	// Began returns what records the end of the call.
 	Began(refs []check.Ref) (ended func(cutShort bool))
 	Settled(refs []check.Ref, cutShort bool)
+	Saw(refs []check.Ref, sums []uint32)
 	Convicted(check.Ref)
 }
 
@@ -121,6 +122,8 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	ended := s.Recorder.Began(refs)
 	defer func() { ended(CutShort(ctx)) }()
 	defer clear(msgs) // a processor may spoil its slice
+	// At the end of the call, when a buffer that was recycled too soon has had the most time to change.
+	defer func() { s.Recorder.Saw(refs, check.Sums(msgs...)) }()
 
 	if s.Deadly != nil && slices.Contains(refs, *s.Deadly) {
 		os.Exit(DeadlyExit)
@@ -201,6 +204,7 @@ func (s *Sink) Options() []kqbatch.Option {
 	opts := []kqbatch.Option{kqbatch.WithDeadLetter(s.deadLetter)}
 	if s.Handler {
 		opts[0] = kqbatch.WithErrorHandler(func(ctx context.Context, m kafka.Message, _ error) {
+			s.Recorder.Saw(check.Refs(m), check.Sums(m))
 			s.Recorder.Settled(check.Refs(m), CutShort(ctx))
 		})
 	}
@@ -216,11 +220,12 @@ func (s *Sink) Options() []kqbatch.Option {
 }
 
 func (s *Sink) deadLetter(ctx context.Context, failures []kqbatch.Failure) error {
-	var refs []check.Ref
+	var msgs []kafka.Message
 	for _, f := range failures {
-		refs = append(refs, check.Refs(f.Message)...)
+		msgs = append(msgs, f.Message)
 	}
-	if s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
+	refs := check.Refs(msgs...)
+	if s.Recorder.Saw(refs, check.Sums(msgs...)); s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
 		return errPassing
 	}
 	for i, f := range failures {
