@@ -8,8 +8,10 @@ OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastReleas
 .PHONY: test test-kafka test-protocols lint controls soak fuzz chaos exactly-once bench
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
+# The simulated sinks of internal/flow have no goroutines, so the race detector would only slow them.
 test:
-	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test work
+	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test $$(go list work | grep -v internal/flow)
+	go test -count=1 -vet=off ./internal/flow
 	go test -race -count=1 -vet=off ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
 	GOWORK=off go vet ./...
 

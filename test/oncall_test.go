@@ -213,9 +213,9 @@ func TestSeekTimeMovesEveryPartition(t *testing.T) {
 	w := newWorld(t, 3)
 	w.cfg.Workers, w.rules.Rewound = 2, true
 	hour := time.Now().Add(-time.Hour)
-	for p, times := range [][]time.Duration{{-2, -1, 0, 1}, {-2, -1}} {
+	for p, times := range [][]int{{-2, -1, 0, 1}, {-2, -1}} {
 		for i, r := range w.records(p, len(times)) {
-			r.Timestamp = hour.Add(times[i] * time.Minute)
+			r.Timestamp = hour.Add(time.Duration(times[i]) * time.Minute)
 			w.send(r)
 		}
 	}

@@ -206,7 +206,8 @@ func (c *Core) acquit() {
 			return true
 		}
 		explained := c.gate.Convictions > l.convictions || l.due > l.from && c.totals.Batches-l.batches >= 2*int64(c.cfg.Window)
-		if c.trial.lease == l || !(explained && l.due >= l.trail.Until || l.logEnd >= 0 && l.due >= l.logEnd) {
+		passed := explained && l.due >= l.trail.Until || l.logEnd >= 0 && l.due >= l.logEnd
+		if c.trial.lease == l || !passed {
 			return false
 		}
 		if l.hunted {

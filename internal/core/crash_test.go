@@ -107,7 +107,8 @@ func TestADrainCountsAsNoCrashAndForgivesNone(t *testing.T) {
 func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
 	w := onTrial(t)
 	w.settleDown("progress", 0, nil)
-	for w.advance(); w.acknowledge(0); w.advance() {
+	for w.advance(); w.acknowledge(0); {
+		w.advance()
 	}
 	assert.Equal(t, resume.Trail{Crashes: 1}, w.trail(0), "as if it died now")
 }

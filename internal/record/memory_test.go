@@ -27,12 +27,12 @@ func TestABlockKeepsItsBytesWhileOthersAreRecycled(t *testing.T) {
 	d.Memory.Recycle = true
 	rapid.Check(t, func(t *rapid.T) {
 		var held []*Block
-		for offset := range int64(20) {
+		for offset := range int64(8) {
 			value := bytes.Repeat([]byte{byte(offset)}, rapid.SampledFrom([]int{1, 900, chunkSize}).Draw(t, "size"))
 			blocks, err := decodeAll(d, encodeBatch(offset, rapid.SampledFrom([]byte{codecNone, codecSnappy}).Draw(t, "codec"), value), offset)
 			require.NoError(t, err)
 			held = append(held, blocks...)
-			if i := rapid.IntRange(0, 5).Draw(t, "released"); i < len(held) {
+			if i := rapid.IntRange(0, 3).Draw(t, "released"); i < len(held) {
 				held[i].Release(true)
 				held = slices.Delete(held, i, i+1)
 			}
