@@ -1,6 +1,6 @@
 // Package kqotel reports a kqbatch consumer to OpenTelemetry: metrics and spans
 // under version 1.45.0 of the messaging conventions, and gauges for what holds
-// the commit back. docs/operations.md lists the names.
+// the commit back. docs/monitoring.md lists the names.
 package kqotel
 
 import (

@@ -303,7 +303,7 @@ func TestAnEagerMemberWaitsForTheDrainsOfACooperativeGroup(t *testing.T) {
 	assert.Zero(t, calls.Load())
 }
 
-// This is the step of docs/operations.md for a partition that a Reader never committed.
+// This is the step of docs/upgrading.md for a partition that a Reader never committed.
 func TestTakingOverAReadersGroupUnderLastReadsNothingOld(t *testing.T) {
 	rig.NeedReal(t)
 	w := newWorld(t, 2)
