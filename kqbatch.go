@@ -135,7 +135,8 @@ func Fatal(err error) error { return worker.Fatal(err) }
 
 // ErrorsOf is for a processor that wraps another. If err says what became of each of msgs, as nil
 // and a BatchError do, it returns their errors in order, nil for each success. If err fails the
-// call as a whole, ok is false.
+// call as a whole, ok is false. That includes a BatchError that names some other message: join
+// it with an error of your own, or the consumer would take it for an answer about its batch.
 func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 	return worker.ErrorsOf(err, msgs)
 }

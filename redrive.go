@@ -47,6 +47,9 @@ func Redrive(p BatchProcessor) BatchProcessor {
 func merge(failed *BatchError, err error, shown, own []kafka.Message) error {
 	each, named := ErrorsOf(err, shown)
 	if !named {
+		if errors.As(err, new(*BatchError)) { // the consumer must not read it as an answer for own
+			return errors.Join(errors.New("the BatchError does not account for the messages that were passed on"), err)
+		}
 		return err
 	}
 	for i, err := range each {

@@ -21,7 +21,8 @@ import (
 	"github.com/kqbatch/kqbatch"
 )
 
-// A Sink is a kqbatch.BatchProcessor. It is safe for concurrent use, also by many consumers.
+// A Sink is a kqbatch.BatchProcessor. It is safe for concurrent use, also by many consumers. A processor
+// that wraps it must pass on the context, and each message's topic, partition, offset and key, unchanged.
 type Sink struct {
 	pool   *pgxpool.Pool
 	apply  func(context.Context, pgx.Tx, []kafka.Message) error
@@ -96,6 +97,8 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 			answer := s.apply(ctx, tx, pick(msgs, fresh))
 			each, named := kqbatch.ErrorsOf(answer, pick(msgs, fresh))
 			switch {
+			case !named && errors.As(answer, new(*kqbatch.BatchError)): // which the consumer would take as word that the others are written
+				return errors.Join(errStranger, answer)
 			case !named, conflicted(answer):
 				return answer
 			case errors.Join(each...) == nil:
@@ -114,7 +117,10 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	return failed.Err()
 }
 
-var errNamed = errors.New("some messages have failed")
+var (
+	errNamed    = errors.New("some messages have failed")
+	errStranger = errors.New("kqpg: rolled back, with a BatchError that does not account for the function's messages")
+)
 
 func pick(msgs []kafka.Message, entries []entry) []kafka.Message {
 	picked := make([]kafka.Message, len(entries))
@@ -130,22 +136,32 @@ func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.B
 		topic, key string
 		partition  int
 	}
-	broken := map[lane]bool{}
-	for i, e := range entries {
-		m := msgs[e.index]
-		l, ordered := lane{topic: e.Topic, partition: e.Partition}, e.Ordering == kqbatch.ByPartition
-		if e.Ordering == kqbatch.ByKey {
-			l.key, ordered = string(m.Key), m.Key != nil
+	laneOf := func(e entry) (l lane, ordered bool) {
+		if key := msgs[e.index].Key; e.Ordering == kqbatch.ByKey {
+			return lane{e.Topic, string(key), e.Partition}, key != nil
 		}
-		switch {
-		case each[i] != nil:
-			failed.Add(m, each[i])
-			broken[l] = broken[l] || ordered
-		case !ordered || !broken[l]:
+		return lane{topic: e.Topic, partition: e.Partition}, e.Ordering == kqbatch.ByPartition
+	}
+	// Once a statement has failed, so do the later ones of its transaction, for no fault of their messages.
+	caused := slices.ContainsFunc(each, func(err error) bool { return err != nil && !hasCode(err, transactionAborted) })
+	broken := map[lane]int64{} // from this offset on; a wrapper may have sorted the slice
+	for i, e := range entries {
+		if each[i] == nil || caused && hasCode(each[i], transactionAborted) {
 			rest = append(rest, e)
+			continue
+		}
+		failed.Add(msgs[e.index], each[i])
+		if l, ordered := laneOf(e); ordered {
+			if from, known := broken[l]; !known || e.Offset < from {
+				broken[l] = e.Offset
+			}
 		}
 	}
-	return rest
+	return slices.DeleteFunc(rest, func(e entry) bool {
+		l, ordered := laneOf(e)
+		from, known := broken[l]
+		return ordered && known && e.Offset > from
+	})
 }
 
 // leaveOut returns the entries that are not recorded, and counts the others.

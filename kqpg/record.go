@@ -42,6 +42,7 @@ WHERE (consumer_group, topic, partition) = ($1, $2, $3)`
 // The codes of PostgreSQL's errors.
 const (
 	notNullViolation     = "23502" // how a claim fails
+	transactionAborted   = "25P02"
 	serializationFailure = "40001"
 	deadlockDetected     = "40P01"
 	undefinedTable       = "42P01"

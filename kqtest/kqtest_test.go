@@ -125,6 +125,15 @@ func TestARunThatCannotEndFailsWithItsCause(t *testing.T) {
 	}
 }
 
+func TestAWriterThatNamesAMessageItWasNotGivenFailsTheWholeCall(t *testing.T) {
+	result := Run(t, kqbatch.Config{}, kqbatch.Decode(json.Unmarshal, func(context.Context, []kqbatch.Decoded[int]) error {
+		var failed kqbatch.BatchError
+		failed.Add(kafka.Message{Topic: "test"}, errSink)
+		return &failed
+	}), values("bad", "bad", "1"))
+	assert.Equal(t, []int64{0, 1, 2}, failed(result))
+}
+
 func TestDecode(t *testing.T) {
 	type order struct{ ID int }
 	msgs := append(values(`{"id":1}`, `{"id":"secret"}`, `{"id":3}`, `secret`, ``, `{"id":6}`), kafka.Message{})

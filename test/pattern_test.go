@@ -57,6 +57,13 @@ func TestAPatternsTopicsComeAndGo(t *testing.T) {
 	assert.ElementsMatch(t, []string{first, second}, seen.all())
 }
 
+func TestAPatternThatMatchesNothingIsWarnedOf(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Topic, w.cfg.TopicPattern = "", w.cfg.Topic[:8]+"*"
+	w.start(succeed)
+	w.logged("no topic matches TopicPattern")
+}
+
 func TestAPatternsOldTopicsBeginAtOffset(t *testing.T) {
 	w := newWorld(t, 1)
 	topic := w.cfg.Topic

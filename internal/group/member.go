@@ -199,6 +199,9 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 		return nil, err
 	}
 	m.history.found(layout)
+	if len(layout) == 0 {
+		m.log.WarnOnce(`no topic matches TopicPattern yet; it is a regular expression for the whole name, such as orders-.*`)
+	}
 	var fault error
 	for _, name := range layout.Names() {
 		if err := layout[name].Err; err != nil {
