@@ -10,7 +10,10 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
 
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/spans"
 	"github.com/kqbatch/kqbatch/test/check"
 	"github.com/kqbatch/kqbatch/test/proc"
@@ -109,4 +112,21 @@ func TestAMessageThatEndsTheProcessBecomesTheOnlyDeadLetter(t *testing.T) {
 	farm.CatchUp()
 	w.caughtUp()
 	assert.Equal(t, []check.Ref{deadly}, w.report().Convicted)
+}
+
+func TestAStopDuringTheSearchLeavesBatchesThatHadNoCall(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.CrashLimit = 1
+	var offsets kadm.Offsets
+	for p := range int32(2) {
+		w.produce(int(p), 50)
+		offsets.Add(kadm.Offset{Topic: w.cfg.Topic, Partition: p, LeaderEpoch: -1, Metadata: resume.Trail{Crashes: 1}.Encode(w.cfg.Topic, p)})
+		w.history.Seeded(check.Ref{Partition: check.Partition{Topic: w.cfg.Topic, ID: p}})
+	}
+	w.until("the trails are stored", func() bool { return w.Admin.CommitAllOffsets(t.Context(), w.cfg.Group, offsets) == nil })
+	hold, release := holding(0)
+	m := w.start(hold, w.deadLetters(&list[kqbatch.Failure]{}))
+	w.until("each partition has a batch", func() bool { return m.Stats().Workers[0].Running == 2 })
+	time.AfterFunc(300*time.Millisecond, release)
+	m.stop()
 }

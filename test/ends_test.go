@@ -119,3 +119,37 @@ func TestRedriveShowsDeadLettersAsTheyWere(t *testing.T) {
 	shown, _ = pass(second, kqbatch.Redrive, func(kafka.Message) bool { return false })
 	assert.Equal(t, batch{originals[1], originals[1]}, shown[:2])
 }
+
+func TestStopAtEndWaitsForWhatASeekHasTakenBack(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.StopAtEnd, w.rules.Rewound = true, true
+	w.produce(0, 10)
+	w.produce(1, 10)
+	m := w.consumer(succeed)
+	m.PauseTopic(w.cfg.Topic, 1)
+	require.NoError(t, m.Start(context.Background()))
+	w.commitStays(10)
+	m.PauseTopic(w.cfg.Topic, 0)
+	require.NoError(t, w.seek(m, 0))
+	m.ResumeTopic(w.cfg.Topic, 1)
+	w.settled(20)
+	w.holds("it runs on", time.Second, func() bool { return m.Stats().Workers[0].State == "consuming" })
+}
+
+func TestStopAtEndDoesNotWaitForADeletedTopicOfItsPattern(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	kept, deleted := w.cfg.Topic, w.Topic(1)
+	w.Produce(&kgo.Record{Topic: deleted})
+	w.cfg.TopicPattern, w.cfg.StopAtEnd = deleted, true
+	m := w.consumer(succeed)
+	m.PauseTopic(deleted)
+	go func() {
+		m.owns(2)
+		time.Sleep(time.Second)
+		_, err := w.Admin.DeleteTopic(t.Context(), deleted)
+		assert.NoError(t, err)
+	}()
+	require.NoError(t, m.run())
+	assert.EqualValues(t, 10, w.Committed(w.cfg.Group, kept)[0])
+}

@@ -164,8 +164,7 @@ func TestAdaptiveProbesAnOutageWithOneCallAndRecovers(t *testing.T) {
 		calls.add(1)
 		defer calls.add(-1)
 		time.Sleep(10 * time.Millisecond)
-		if down.Load() {
-			besides.add(calls.current())
+		if besides.add(calls.current()); down.Load() {
 			return errSink
 		}
 		return nil
@@ -180,5 +179,23 @@ func TestAdaptiveProbesAnOutageWithOneCallAndRecovers(t *testing.T) {
 	assert.Equal(t, 1, slices.Max(besides.all()[from:]))
 	down.Store(false)
 	w.caughtUp()
-	assert.Greater(t, m.Stats().Limit, 1)
+	assert.Greater(t, slices.Max(besides.all()[from:]), 1) // the limit itself dips at times
+}
+
+func TestAHungCallDoesNotKeepTheOthersFromComingBackAfterAHold(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.BatchBy = kqbatch.PerPartition
+	var throttled atomic.Bool
+	w.produce(0, 1)
+	m := w.start(func(ctx context.Context, msgs batch) error {
+		if msgs[0].Partition == 0 {
+			<-ctx.Done()
+		} else if !throttled.Swap(true) {
+			return kqbatch.Throttled(errSink, 50*time.Millisecond)
+		}
+		return ctx.Err()
+	})
+	w.until("the call hangs", func() bool { return len(m.Stats().Held) > 0 })
+	w.produce(1, 50)
+	w.settled(50)
 }

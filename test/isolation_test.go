@@ -2,6 +2,7 @@ package test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -231,4 +232,31 @@ func TestBatchByKeepsBatchesToATopicOrAPartition(t *testing.T) {
 			assert.Equal(t, by == kqbatch.Mixed, mixing.Load())
 		})
 	}
+}
+
+func TestAFailingPartitionGivesBackTheRoomForLargeRecordBatches(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.Ordering, w.cfg.MaxRetry, w.cfg.ChunkSize = kqbatch.ByPartition, kqbatch.RetryForever, 1
+	producer, err := kgo.NewClient(kgo.SeedBrokers(w.Addrs...), kgo.RecordPartitioner(kgo.ManualPartitioner()),
+		kgo.ProducerBatchMaxBytes(20<<20), kgo.ProducerBatchCompression(kgo.ZstdCompression()))
+	require.NoError(t, err)
+	defer producer.Close()
+	large := func(partition int32) {
+		r := &kgo.Record{Topic: w.cfg.Topic, Partition: partition, Value: make([]byte, 17<<20)}
+		require.NoError(t, producer.ProduceSync(t.Context(), r).FirstErr())
+		w.expect(r)
+	}
+	large(0)
+	large(0)
+	hold, release := holding(0)
+	m := w.start(func(ctx context.Context, msgs batch) error {
+		if msgs[0].Partition == 0 {
+			return errors.Join(hold(ctx, msgs), errSink)
+		}
+		return nil
+	})
+	w.until("it has begun", func() bool { return m.Stats().Workers[0].Running > 0 })
+	release()
+	large(1)
+	w.settled(1)
 }

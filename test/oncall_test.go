@@ -277,3 +277,37 @@ func TestPastTheDeadLetterLimitMessagesWait(t *testing.T) {
 		}
 	}
 }
+
+func TestAPausedRetryLetsTheOtherPartitionsSpendTheirAttempts(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.Processors, w.cfg.MaxRetry = 1, 3
+	var (
+		m      *member
+		paused atomic.Bool
+		dead   list[kqbatch.Failure]
+	)
+	m = w.consumer(func(context.Context, batch) error {
+		m.PauseTopic(w.cfg.Topic, 0)
+		paused.Store(true)
+		return errSink
+	}, w.deadLetters(&dead))
+	w.produce(0, 1)
+	require.NoError(t, m.Start(context.Background()))
+	w.until("partition 0 has failed", paused.Load)
+	w.produce(1, 1)
+	w.settled(1)
+}
+
+func TestSeekDoesNotWaitForTheLimiter(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.DrainTimeout = time.Hour
+	w.produce(0, 10)
+	var asked atomic.Bool
+	m := w.start(succeed, kqbatch.WithLimiter(func(ctx context.Context, _ int) error {
+		asked.Store(true)
+		<-ctx.Done()
+		return ctx.Err()
+	}))
+	w.until("the limiter is asked", asked.Load)
+	require.NoError(t, w.seek(m, 10))
+}

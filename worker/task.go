@@ -54,7 +54,7 @@ func (l *loop) startTasks(ready *core.Ready) {
 		l.spawn(func() event { return l.backoff(backoff) })
 	}
 	for _, end := range ready.Ends {
-		t := l.tasks[end.Batch]
+		t := l.task(end.Batch)
 		if delete(l.tasks, end.Batch); end.CutShort || len(l.cfg.Hooks) > 0 {
 			l.spawn(func() event { return t.end(end) })
 		}

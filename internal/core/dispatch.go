@@ -34,6 +34,11 @@ const warmUp = time.Second
 func (c *Core) dispatch(now time.Time) {
 	gated := c.gated
 	c.cramped, c.gated = false, false
+	for _, b := range c.resting {
+		if c.spends(b) && len(b.giveUp) == 0 && b.first() == nil { // it is paused, and can show nothing of the sink
+			b.spentAt, c.spenders = 0, c.spenders-1
+		}
+	}
 	for c.admit(now); c.busy < c.cfg.Processors && c.step(now); {
 		c.admit(now)
 	}

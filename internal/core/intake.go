@@ -20,6 +20,7 @@ type intake struct {
 	trickle   int
 	tier      tier // as the source last heard
 	trickling bool // the same
+	sawLarge  bool // a block
 	// admitted counts the messages that wait for a batch. Those of troubled leases
 	// count apart, so that they do not take the others' BufferLen.
 	admitted struct{ sound, troubled int }
@@ -81,7 +82,7 @@ func (c *Core) ask(l *lease) {
 		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next, TopicID: l.topicID, Epoch: l.epochs.Before(l.next)}
 	}
 	d.Held = l.troubled()
-	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0) && !l.stopped()
+	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0 && !l.large) && !l.stopped()
 	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
 	if d != l.demand {
 		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
@@ -119,6 +120,9 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 		l.inbox[n-1].Span.To = b.Span.To // gaps count as no bytes, so they must not pile up
 		l.inbox[n-1].Reset = l.inbox[n-1].Reset || b.Reset
 		return
+	}
+	if b.Len() > 0 {
+		l.large, l.lastBlock, c.sawLarge = b.Large(), b.Span.From, c.sawLarge || b.Large()
 	}
 	held := &block{Block: b, lease: l, unsettled: b.Len()}
 	l.inbox, l.inboxed = append(l.inbox, held), l.inboxed+b.Len()
@@ -268,17 +272,22 @@ func (c *Core) dropUndispatched(l *lease) {
 }
 
 // shed has troubled leases give back what they have not dispatched, once the
-// others run short of memory. They fetch it again later.
+// others run short of memory. They fetch it again later. The room for large
+// blocks is always short, and all the workers share it.
 func (c *Core) shed() {
-	if c.memoryTier() < backlogTier || len(c.leases) == 1 {
+	short := c.memoryTier() >= backlogTier && len(c.leases) > 1
+	if !short && !c.sawLarge {
 		return
 	}
 	for _, l := range c.leases {
-		if !l.troubled() || l.shed || l.stream == 0 || l.bytes <= c.cfg.BufferBytes/len(c.leases) {
-			continue
+		switch {
+		case !l.troubled() || l.stream == 0:
+		case short && !l.shed && l.bytes > c.cfg.BufferBytes/len(c.leases):
+			c.rewind(l)
+			l.shed = true
+		case l.large && l.top <= l.lastBlock && l.lastBlock < l.next:
+			c.rewind(l)
 		}
-		c.rewind(l)
-		l.shed = true
 	}
 }
 

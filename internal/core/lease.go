@@ -27,14 +27,16 @@ type lease struct {
 	suspended, seeking bool // see operate.go
 
 	// What has been fetched (intake.go).
-	demand  source.Demand // as last asked
-	stream  uint64        // blocks of any other are stale
-	next    int64         // the end of what has been received
-	lagging bool          // the log had more than that
-	inbox   []*block      // received, and not wholly admitted
-	inboxed int           // messages in it
-	bytes   int
-	shed    bool // in its present trouble
+	demand    source.Demand // as last asked
+	stream    uint64        // blocks of any other are stale
+	next      int64         // the end of what has been received
+	lagging   bool          // the log had more than that
+	inbox     []*block      // received, and not wholly admitted
+	inboxed   int           // messages in it
+	bytes     int
+	shed      bool  // in its present trouble
+	large     bool  // its last block with messages was,
+	lastBlock int64 // and began here
 
 	// What is running (dispatch.go).
 	pool      *pool

@@ -92,13 +92,15 @@ func (c *Core) steerSeeks(now time.Time) {
 			return s.Stored || l.ended
 		case l.ended || l.leaving:
 			return true
-		case l.running > 0 && !c.due(now, s.cutoff):
-			return false
 		}
+		late := l.running > 0 && c.due(now, s.cutoff)
 		for _, b := range c.batches {
-			if b.hasProcessor() && !b.cancelled && slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease == l }) {
+			if b.hasProcessor() && !b.cancelled && (late || b.state < calling) && slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease == l }) {
 				c.cancel(b)
 			}
+		}
+		if l.running > 0 && !late {
+			return false
 		}
 		s.lease, s.moved = c.replace(now, l, source.Position{Partition: l.id, TopicID: l.topicID, Offset: s.offset, Epoch: record.NoEpoch}), true
 		return false

@@ -33,7 +33,7 @@ func (c *Core) askGate(now time.Time, l *lease) (pass flow.Pass, ok bool) {
 	if c.limiting != nil {
 		return pass, false
 	}
-	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled(), Alone: l.hunted})
+	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled(), Hanging: l.lanes.hung > 0, Alone: l.hunted})
 	if c.gated = !ok; c.gated {
 		c.wakeAt(c.seat.State(now).HoldUntil)
 	}

@@ -196,6 +196,23 @@ func TestATokenBucketIsUsedAndSeldomEmptied(t *testing.T) {
 	}
 }
 
+func TestAQuietSpellAfterAHoldDoesNotSlowTheRecovery(t *testing.T) {
+	w, quiet := newWorld(1, unlimited, 100*ms), false
+	u := w.adaptive()
+	w.run(500 * ms)
+	w.refuse = func(Request) (Outcome, bool) {
+		if quiet {
+			return Outcome{Answer: Nothing, Took: time.Hour}, true
+		}
+		quiet = true
+		return Outcome{Answer: Throttled, Took: ms, Hold: time.Second}, true
+	}
+	w.run(30 * time.Minute)
+	w.refuse = func(Request) (Outcome, bool) { return Outcome{}, false }
+	w.run(30*time.Minute + 15*time.Second)
+	assert.Equal(t, 256, u.State(w.now).Limit)
+}
+
 func TestCallsComeBackGraduallyAfterAHold(t *testing.T) {
 	w, throttling := newWorld(1, unlimited, 100*ms), true
 	w.refuse = func(Request) (Outcome, bool) { return Outcome{Answer: Throttled, Hold: time.Second}, throttling }

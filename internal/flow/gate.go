@@ -77,9 +77,10 @@ func (g *Gate) Seat(wake func()) *Seat {
 
 // A Request describes a call that a worker would start.
 type Request struct {
-	// Troubled says that its partition has calls that fail or hang. So its own failure says
-	// little, and it does not get the places of the calls that hang.
+	// Troubled says that its partition has calls that fail or hang, so its own failure says little.
 	Troubled bool
+	// Hanging says that some do hang. Only the other partitions get the places of such calls.
+	Hanging bool
 	// Alone asks that no other call runs, from now until Share.
 	Alone bool
 }
@@ -126,7 +127,7 @@ func (g *Gate) room(r Request) int {
 		return 0
 	case r.Alone:
 		return 1
-	case r.Troubled:
+	case r.Hanging:
 		return g.limit() - g.running
 	}
 	return g.limit() - g.running + g.hung

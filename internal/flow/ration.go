@@ -39,7 +39,8 @@ func (r *ration) taken(now time.Time, took time.Duration) {
 	if r.since.IsZero() {
 		r.since = now.Add(-took)
 	}
-	r.busy += took
+	// What an idle consumer has left unused is not saved up, beyond a burst.
+	r.busy = max(r.busy+took, time.Duration(r.sustained*float64(now.Sub(r.since)-r.hold-took)))
 	if r.calls > 0 && r.busy.Seconds() > r.sustained*(now.Sub(r.since).Seconds()+burstHolds*r.hold.Seconds()) {
 		r.calls += rise
 	}

@@ -24,16 +24,18 @@ func (m *Member) AwaitEnds(ctx context.Context, joined func() bool) bool {
 		if !joined() {
 			continue
 		}
-		left := slices.Collect(maps.Keys(goals))
-		commits, _, _ := m.fetchOffsets(ctx, left)
-		ends, _ := m.client.ListOffsets(ctx, left, cluster.LogEnd, false)
-		maps.DeleteFunc(goals, func(p record.Partition, goal cluster.Offset) bool {
+		partitions := slices.Collect(maps.Keys(goals)) // all of them each time, because a seek may have gone back
+		commits, _, _ := m.fetchOffsets(ctx, partitions)
+		ends, _ := m.client.ListOffsets(ctx, partitions, cluster.LogEnd, false)
+		if !slices.ContainsFunc(partitions, func(p record.Partition) bool {
 			commit, committed := commits[p]
 			end, known := ends[p]
+			if !known {
+				return !m.client.Dropped(ctx, p.Topic)
+			}
 			// A log may have shrunk since. A commit beyond its end is yet to be reset.
-			return committed && known && min(goal.At, end.At) <= commit.Offset && commit.Offset <= end.At
-		})
-		if len(goals) == 0 {
+			return !committed || commit.Offset < min(goals[p].At, end.At) || commit.Offset > end.At
+		}) {
 			return true
 		}
 	}

@@ -72,6 +72,9 @@ type entry struct {
 // Len returns the number of records.
 func (b *Block) Len() int { return len(b.entries) }
 
+// Large reports whether the block has some of the room that Memory.Large bounds.
+func (b *Block) Large() bool { return b.reserved > 0 }
+
 // Size returns the memory that the block holds, with what its headers will.
 func (b *Block) Size() int { return cap(b.data) + cap(b.entries)*entrySize + b.headers*headerSize }
 

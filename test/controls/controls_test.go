@@ -50,9 +50,9 @@ var controls = map[string]struct {
 	"markers earn no commit": {check.Progress, simulation,
 		"internal/core/ledger.go", "l.frontier > before {", "l.frontier < before {"},
 	"lanes are never busy": {check.LaneOrder, simulation,
-		"accumulator/pick.go", "return !busy", "return !busy || true"},
-	"a buffer is recycled while it is in use": {check.Bytes, simulation,
-		"internal/record/decode.go", "d.scratch = pool.get(cap(data))", "d.scratch = data"},
+		"accumulator/pick.go", "l.id, l.id != 0", "l.id, false"},
+	"an empty value becomes a tombstone": {check.Bytes, simulation,
+		"internal/record/block.go", "if length < 0 {", "if length <= 0 {"},
 	"store dispatched ranges as settled": {check.NoLoss, simulation,
 		"internal/core/ledger.go", "r.block.lease.cover(r.cover())\n", "r.block.lease.cover(r.cover())\nif f := r.block.lease.finished; f != nil {\nf.settled.Add(r.cover())\n}\n"},
 }
