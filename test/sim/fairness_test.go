@@ -55,15 +55,14 @@ func (w *world) fill(topic string, partition int32, n, size int) {
 func TestABacklogDelaysAQuietTopicByOneCallAtMost(t *testing.T) {
 	const call, flush = 500 * time.Millisecond, time.Second
 	for name, tc := range map[string]struct {
-		cfg                               kqbatch.Config
-		partitions, messages, size, empty int
+		cfg                        kqbatch.Config
+		partitions, messages, size int
 	}{
-		"one slow partition fills the buffer": {kqbatch.Config{Ordering: kqbatch.ByPartition, BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000, 0},
-		"a backlog among many quiet ones":     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000, 300},
-		"many partitions":                     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 12, 3000, 1000, 0},
+		"one slow partition fills the buffer": {kqbatch.Config{Ordering: kqbatch.ByPartition, BufferBytes: 8 << 20, ChunkSize: 20}, 1, 16_000, 1000},
+		"many partitions":                     {kqbatch.Config{BufferBytes: 8 << 20, ChunkSize: 20}, 12, 3000, 1000},
 	} {
 		t.Run(name, func(t *testing.T) {
-			timed(t, tc.partitions+tc.empty, func(t *testing.T, w *world) {
+			timed(t, tc.partitions, func(t *testing.T, w *world) {
 				_, err := kadm.NewClient(w.producer).CreateTopic(t.Context(), 1, 1, nil, "quiet")
 				require.NoError(t, err)
 				must(w.fake.MoveTopicPartition("quiet", 0, 0))
@@ -109,6 +108,34 @@ func TestManyQuietPartitionsArePolledSeldomAndStillHeardAtOnce(t *testing.T) {
 			time.Sleep(time.Millisecond)
 			assert.Equal(t, i+1, done.Load())
 		}
+		require.NoError(t, c.Stop(t.Context()))
+	})
+}
+
+func TestBesideABacklogManyQuietPartitionsAreAskedForEvery100ms(t *testing.T) {
+	const partitions = 300
+	timed(t, partitions, func(t *testing.T, w *world) {
+		for range 400 {
+			w.fill(topic, 0, 1, 10_000)
+		}
+		var (
+			narrow atomic.Int64
+			heard  atomic.Bool
+		)
+		w.fake.ControlKey(kmsg.Fetch.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
+			if len(r.(*kmsg.FetchRequest).Topics[0].Partitions) == 1 {
+				narrow.Add(1)
+			}
+			w.fake.SleepControl(func() { time.Sleep(10 * time.Millisecond) })
+			return nil, nil, false
+		})
+		c := w.consumer(kqbatch.Config{ChunkSize: 1, MaxBytes: 15_000}, 0, func(msgs []kafka.Message) { heard.CompareAndSwap(false, msgs[0].Partition > 0) })
+		require.NoError(t, c.Start(t.Context()))
+		require.True(t, within(time.Minute, func() bool { return narrow.Load() > 20 }))
+		w.fill(topic, partitions-1, 1, 1)
+		time.Sleep(150 * time.Millisecond)
+		assert.True(t, heard.Load())
+		assert.Positive(t, c.Stats().Partitions[0].Lag)
 		require.NoError(t, c.Stop(t.Context()))
 	})
 }
