@@ -9,10 +9,11 @@ import (
 )
 
 func (w *world) checkCall(call Call, s *step) {
-	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.paused && !w.Limited {
+	direct := !w.Limited && !call.Batch.pass.Alone // after a wait for a permit or a commit, the edge looks again
+	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.paused && direct {
 		broken("batches", "a call has %d messages; paused: %v", n, w.core.paused)
 	}
-	if w.now.Before(w.heldUntil) && !w.Limited { // after a permit, the edge looks again
+	if w.now.Before(w.heldUntil) && !w.Limited {
 		broken("bounds", "a call starts during a hold")
 	}
 	first, calls := s.messages[0], 0
@@ -26,7 +27,7 @@ func (w *world) checkCall(call Call, s *step) {
 		if w.Scope == PerTopic && m.id.Topic != first.id.Topic || w.Scope == PerPartition && m.id != first.id {
 			broken("batches", "%v shares a batch with %v", m.id, first.id)
 		}
-		if w.suspended>>m.id.ID&1 == 1 && !w.Limited && !call.Batch.pass.Alone { // likewise
+		if w.suspended>>m.id.ID&1 == 1 && direct {
 			broken("batches", "%v is paused", m.id)
 		}
 		m.begun[m.offset] = true
@@ -87,7 +88,7 @@ func (w *world) checkState() {
 		if l.leaving { // it drops messages
 			continue
 		}
-		if w.Clamped && w.CrashLimit == 0 && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
+		if w.Clamped && w.CrashLimit == 0 && !l.seeking && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
 			broken("bounds", "clamped mode has the holds %v", l.holds)
 		}
 		w.checkPlaces(l, t)

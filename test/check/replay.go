@@ -287,7 +287,12 @@ func (r *replay) enterLane(call *Call, ref Ref, m *message, inCall map[*message]
 	if !call.whole {
 		return
 	}
-	if other := m.lane.calls[call.consumer]; other != nil && other != call {
+	// To a ServerSide group, a re-created topic's partitions are new ones, which need not wait for the old.
+	ofAFormerLog := func(held Ref) bool {
+		o := r.messages[held]
+		return o != nil && o.lane == m.lane && o.erased && o.life < m.life
+	}
+	if other := m.lane.calls[call.consumer]; other != nil && other != call && !slices.ContainsFunc(other.refs, ofAFormerLog) {
 		r.violate(LaneOverlap, "%v began while another call had its lane", ref)
 	}
 	m.lane.calls[call.consumer] = call

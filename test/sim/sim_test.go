@@ -112,7 +112,11 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 			w.write(w.producer, partition, 1, true)
 		}
 	}
-	if !within(5*time.Minute, func() bool { return w.caughtUp() && (!p.Rewritten || w.complete()) }) {
+	done := func() bool { return w.caughtUp() && (!p.Rewritten || w.complete()) }
+	if !within(time.Minute, done) {
+		w.endRebalance()
+	}
+	if !within(5*time.Minute, done) {
 		err = errors.New(`violated "progress": the lag never reached 0`)
 		for _, m := range w.live {
 			w.log.Info("stuck", "stats", fmt.Sprintf("%+v", m.Stats()), "health", m.Healthy())

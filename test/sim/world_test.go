@@ -210,6 +210,17 @@ func (m *member) crash() {
 	_ = m.stop(0)
 }
 
+// endRebalance lets a rebalance that waits for a dead member reach its deadline. Kafka sets that once.
+// kfake sets it again at each join, so members that retry in turn would put it off for ever.
+func (w *world) endRebalance() {
+	if group := w.fake.GroupInfo(w.Config.Group); group != nil && group.State == "PreparingRebalance" {
+		joins := kmsg.JoinGroup
+		for _, m := range w.live {
+			m.fault(session, &joins, tap.Fault{DropRequest: true})
+		}
+	}
+}
+
 // fault applies to the requests of one kind, or of every kind if key is nil, for d.
 func (m *member) fault(d time.Duration, key *kmsg.Key, fault tap.Fault) {
 	until := time.Now().Add(d)
