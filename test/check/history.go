@@ -141,12 +141,14 @@ func (h *History) Assigned(consumer string, g Generation, partitions []Partition
 	h.add(func(r *replay) { r.assigned(assignment{consumer, g, partitions}) })
 }
 
-// Revoked records the partitions that an incremental member is to drain. They leave its
+// Revoked records, at each assignment, all that an incremental member is to drain. They leave its
 // window when it has, which is some time before the broker hears of that.
 func (h *History) Revoked(g Generation, partitions []Partition) {
-	if len(partitions) > 0 {
-		h.add(func(r *replay) { r.turns[g].leaving = append(r.turns[g].leaving, partitions...) })
-	}
+	h.add(func(r *replay) {
+		if t := r.turns[g]; t != nil {
+			r.revoked(t, partitions)
+		}
+	})
 }
 
 // Released records that an incremental member has stopped claiming partitions.

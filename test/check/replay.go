@@ -42,6 +42,8 @@ type turn struct {
 	begun   map[Partition]map[int64]bool
 	open    int // in begun
 	leaving []Partition
+	// regained were given back during their drain. They begin again at what is stored, with no word to the broker.
+	regained []Partition
 }
 
 // window counts the begun messages of the partitions that stay.
@@ -192,6 +194,16 @@ func (r *replay) assigned(a assignment) {
 	}
 }
 
+func (r *replay) revoked(t *turn, partitions []Partition) {
+	t.regained = slices.DeleteFunc(t.regained, func(p Partition) bool { return slices.Contains(partitions, p) })
+	for _, p := range t.leaving {
+		if !slices.Contains(partitions, p) && !slices.Contains(t.regained, p) {
+			t.regained, r.Unclean = append(t.regained, p), r.Unclean+1
+		}
+	}
+	t.leaving = append(t.leaving, partitions...)
+}
+
 func (r *replay) released(g Generation, partitions []Partition) {
 	t := r.turns[g]
 	open := t.open
@@ -221,7 +233,8 @@ func (r *replay) sent(c *Commit) {
 		r.violate(NoRegression, "the commit %v is of a partition that is not assigned in its generation", *c)
 		return
 	}
-	if c.Offset < t.sent[c.Partition] && !r.rules.Rewound && !slices.Contains(p.seeks, c.Offset) {
+	regained := slices.Contains(t.regained, c.Partition) && c.Offset == p.stored
+	if c.Offset < t.sent[c.Partition] && !regained && !r.rules.Rewound && !slices.Contains(p.seeks, c.Offset) {
 		r.violate(NoRegression, "the commit %v follows one of offset %d", *c, t.sent[c.Partition])
 	}
 	t.sent[c.Partition] = c.Offset
