@@ -88,7 +88,7 @@ func (w *world) checkState() {
 		if l.leaving { // it drops messages
 			continue
 		}
-		if w.Clamped && w.CrashLimit == 0 && !l.seeking && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
+		if w.Clamped && w.CrashLimit == 0 && len(l.holds) > 0 && !slices.ContainsFunc(c.batches, sharedWithALeaver) {
 			broken("bounds", "clamped mode has the holds %v", l.holds)
 		}
 		w.checkPlaces(l, t)
@@ -99,7 +99,7 @@ func (w *world) checkState() {
 }
 
 func sharedWithALeaver(b *Batch) bool {
-	return slices.ContainsFunc(b.parts, func(p part) bool { return p.lease.leaving || p.lease.ended })
+	return slices.ContainsFunc(b.parts, func(p part) bool { return p.lease.leaving || p.lease.ended || p.lease.seeking })
 }
 
 // checkPlaces finds each unsettled message that l has received in exactly one place.

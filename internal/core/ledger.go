@@ -213,8 +213,9 @@ func (c *Core) commit(now time.Time) {
 		return
 	}
 	slices.SortFunc(c.dirty, byPartition)
+	expired := !c.drain.deadline.IsZero() && !now.Before(c.drain.deadline) // its commit would race its release
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool {
-		if !c.due(now, l.notBefore) {
+		if expired && l.leaving || !c.due(now, l.notBefore) {
 			return false
 		}
 		l.dirty, l.sending, c.lastSent = false, true, now

@@ -38,12 +38,12 @@ type partition struct {
 
 // A turn is the state of one Generation.
 type turn struct {
-	sent    map[Partition]int64 // has every assigned partition
-	begun   map[Partition]map[int64]bool
-	open    int // in begun
-	leaving []Partition
-	// regained were given back during their drain. They begin again at what is stored, with no word to the broker.
-	regained []Partition
+	sent     map[Partition]int64 // has every assigned partition
+	begun    map[Partition]map[int64]bool
+	open     int // in begun
+	leaving  []Partition
+	drained  []Partition // now or ever
+	regained []Partition // during their drain, which then ends with no word to the broker
 }
 
 // window counts the begun messages of the partitions that stay.
@@ -201,7 +201,7 @@ func (r *replay) revoked(t *turn, partitions []Partition) {
 			t.regained, r.Unclean = append(t.regained, p), r.Unclean+1
 		}
 	}
-	t.leaving = append(t.leaving, partitions...)
+	t.leaving, t.drained = append(t.leaving, partitions...), append(t.drained, partitions...)
 }
 
 func (r *replay) released(g Generation, partitions []Partition) {
@@ -233,7 +233,8 @@ func (r *replay) sent(c *Commit) {
 		r.violate(NoRegression, "the commit %v is of a partition that is not assigned in its generation", *c)
 		return
 	}
-	regained := slices.Contains(t.regained, c.Partition) && c.Offset == p.stored
+	// A member that gets a partition back begins again at what is stored, below a last commit that has failed.
+	regained := slices.Contains(t.drained, c.Partition) && c.Offset == p.stored
 	if c.Offset < t.sent[c.Partition] && !regained && !r.rules.Rewound && !slices.Contains(p.seeks, c.Offset) {
 		r.violate(NoRegression, "the commit %v follows one of offset %d", *c, t.sent[c.Partition])
 	}
