@@ -13,6 +13,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
 const plenty = 1 << 20
@@ -343,4 +344,25 @@ func TestAPausedPartitionHoldsOnlyItself(t *testing.T) {
 		w.advance()
 		w.settleDown("isolation", 1, nil)
 	})
+}
+
+func TestRangesThatWereSkippedBeforeAPauseAreSkippedAfterIt(t *testing.T) {
+	cfg := Config{Eager: true, SkipFinished: true, ChunkSize: 20, Processors: 1, BufferLen: 20, BufferBytes: plenty, Window: 4, FlushInterval: time.Second, StallTimeout: time.Hour}
+	w := newWorld(plan{Config: cfg, Logs: []string{"abcdefgh"}})
+	w.stored[0].Metadata = resume.Encode("a", 0, resume.Payload{Settled: spans.Set{{From: 4, To: 6}}})
+	w.open(0)
+	w.advance()
+	w.fetchAll(0)
+	for _, paused := range []uint32{1, 0} {
+		w.suspend(paused)
+		w.advance()
+	}
+	w.fetch(0, 4)
+	w.advance()
+	w.pass(time.Second)
+	w.answer(0, Result{}, nil)
+	w.advance()
+	require.True(t, w.acknowledge(0))
+	assert.EqualValues(t, 4, w.stored[0].Offset, "the skipped messages are yet to come again")
+	w.settleDown("progress", 0, nil)
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
 // The intake holds messages from their arrival until they are cut into a batch,
@@ -298,6 +299,7 @@ func (c *Core) rewind(l *lease) {
 	if c.dropWaiting(l, l.top); l.next < next && l.stream != 0 {
 		c.streams++
 		l.stream, l.lagging = c.streams, true
+		l.dispatched.Clip(spans.Span{To: l.next}) // what was skipped there comes again, and the frontier must wait for it
 		l.finished.rewind(l.next)
 	}
 }
