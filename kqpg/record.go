@@ -25,7 +25,8 @@ import (
 // row beforehand only saves work.
 //
 // A claim also fills in the row below what Kafka has committed, where nothing is left to apply.
-// So gaps close, and a former owner is still refused.
+// So gaps close, and a former owner is still refused. A union takes time for each range,
+// and under ByKey a row has hundreds, so the row is in only one.
 const (
 	read = `SELECT offsets * $6 FROM {schema}kqpg_applied
 WHERE (consumer_group, topic, topic_id, partition, leader_epoch) = ($1, $2, $3, $4, $5)`
@@ -33,7 +34,7 @@ WHERE (consumer_group, topic, topic_id, partition, leader_epoch) = ($1, $2, $3, 
 	claim = `INSERT INTO {schema}kqpg_applied AS a VALUES ($1, $2, $3, $4, $5, $6)
 ON CONFLICT (consumer_group, topic, topic_id, partition, leader_epoch) DO UPDATE
 SET offsets = CASE WHEN NOT a.offsets && excluded.offsets
-	THEN a.offsets + excluded.offsets + int8multirange(int8range(least(lower(a.offsets), $7), $7)) END`
+	THEN a.offsets + (excluded.offsets + int8multirange(int8range(least(lower(a.offsets), $7), $7))) END`
 
 	forget = `UPDATE {schema}kqpg_applied SET offsets = offsets - int8multirange(int8range($4, NULL))
 WHERE (consumer_group, topic, partition) = ($1, $2, $3)`
