@@ -34,7 +34,7 @@ controls:
 	KQBATCH_CONTROLS=1 go test -count=1 -v ./test/controls
 
 soak:
-	go test -count=1 ./internal/core -run TestSchedules -rapid.checks=100000 $(ARGS)
+	go test -count=1 ./internal/core -run TestSchedules -rapid.checks=$(SCHEDULES)0 $(ARGS)
 	go test -count=1 -timeout 2h ./test/sim -run TestSchedules -v -rapid.checks=$(SCHEDULES) $(ARGS)
 
 fuzz:
