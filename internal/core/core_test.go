@@ -184,6 +184,33 @@ func TestAPartitionThatFailsForEverHoldsOnlyItself(t *testing.T) {
 	})
 }
 
+func TestAFailingHalfOfABisectedBatchHoldsOnlyItsPartition(t *testing.T) {
+	for name, failure := range map[string]Result{"an error": {Fault: Fault{Err: errSink}}, "a panic": {Fault: Fault{Err: errSink}, Panicked: true}} {
+		t.Run(name, func(t *testing.T) {
+			w := backlogs(2, func(c *Config) { c.MaxBad, c.ChunkSize, c.Processors = 9, 8, 1 })
+			for i, log := range []string{"abc", "abcde"} {
+				w.Logs[i], w.tenures[i].log = log, log
+				w.fetch(i, len(log))
+			}
+			w.pass(time.Second)
+			require.Len(t, w.steps[0].messages, 8)
+			require.EqualValues(t, 1, w.steps[0].messages[4].id.ID, "both halves have the partition that fails")
+			w.answer(0, Result{Fault: Fault{Err: errSink, Permanent: true}}, nil)
+			for range 10 {
+				if w.pass(time.Second); w.calls(1) > 0 {
+					w.answer(0, failure, nil)
+				} else if len(w.steps) > 0 {
+					w.answer(0, Result{}, nil)
+				}
+				w.acknowledge(0)
+			}
+			assert.Equal(t, []int64{3, 0}, []int64{w.stored[0].Offset, w.stored[1].Offset})
+			w.advance()
+			w.settleDown("progress", 0, nil)
+		})
+	}
+}
+
 func backlogs(partitions int, change func(*Config)) *world {
 	cfg := Config{
 		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1,

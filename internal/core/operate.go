@@ -51,12 +51,7 @@ func (b *Batch) sideline() {
 	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease.stopped() }) {
 		return
 	}
-	var first, last [][]item
-	for _, piece := range b.pieces {
-		first = append(first, slices.DeleteFunc(slices.Clone(piece), func(it item) bool { return it.block.lease.stopped() }))
-		last = append(last, slices.DeleteFunc(piece, func(it item) bool { return !it.block.lease.stopped() }))
-	}
-	b.pieces = slices.DeleteFunc(append(first, last...), func(piece []item) bool { return len(piece) == 0 })
+	b.pieces = slices.Concat(divide(b.pieces, (*lease).stopped))
 }
 
 // Seek begins to move a partition to an offset. It returns nil unless the partition has

@@ -63,7 +63,8 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 	case unhandled:
 		c.spend(b)
 		b.panics++
-		b.pieces, b.retry = slices.Insert(b.pieces, 0, piece), b.panics
+		b.retry = b.panics
+		b.putBack(piece)
 	case !bisect:
 		c.sift(now, b, piece)
 	case b.bad == c.cfg.MaxBad:
@@ -151,8 +152,29 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		}
 	}
 	if len(again) > 0 {
-		b.pieces = slices.Insert(b.pieces, 0, again)
+		b.putBack(again)
 	}
+}
+
+// putBack has messages run again, before the rest of their partitions. What bisection has
+// left of other partitions goes first, or a piece that keeps failing would hold those too.
+func (b *Batch) putBack(again []item) {
+	failing := map[*lease]bool{}
+	for _, it := range again {
+		failing[it.block.lease] = true
+	}
+	others, own := divide(b.pieces, func(l *lease) bool { return failing[l] })
+	b.pieces = slices.Concat(others, [][]item{again}, own)
+}
+
+// divide takes the messages of the chosen leases out of pieces. Both results keep their order, and have no empty piece.
+func divide(pieces [][]item, chosen func(*lease) bool) (others, own [][]item) {
+	for _, piece := range pieces {
+		others = append(others, slices.DeleteFunc(slices.Clone(piece), func(it item) bool { return chosen(it.block.lease) }))
+		own = append(own, slices.DeleteFunc(piece, func(it item) bool { return !chosen(it.block.lease) }))
+	}
+	empty := func(piece []item) bool { return len(piece) == 0 }
+	return slices.DeleteFunc(others, empty), slices.DeleteFunc(own, empty)
 }
 
 func runsOf(items []item) []Run {
