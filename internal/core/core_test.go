@@ -211,6 +211,25 @@ func TestAFailingHalfOfABisectedBatchHoldsOnlyItsPartition(t *testing.T) {
 	}
 }
 
+func TestAClampedDrainCommitsWhatAPartitionThatMovesHasSettledInAMixedBatch(t *testing.T) {
+	w := backlogs(2, func(c *Config) { c.Clamped, c.ChunkSize, c.Processors, c.Window = true, 8, 1, 1 })
+	for i := range 2 {
+		w.Logs[i], w.tenures[i].log = "abc", "abc"
+		w.fetch(i, 3)
+	}
+	w.pass(time.Second)
+	require.Len(t, w.steps[0].messages, 6)
+	w.draining = true
+	w.core.Revoke(w.now, []record.Partition{w.stored[1].Partition})
+	w.answer(0, Result{}, func(_ int, m message) Fault { return []Fault{{Err: errSink, Permanent: true}, {}}[m.id.ID] })
+	w.advance()
+	w.acknowledge(0)
+	w.advance()
+	assert.False(t, w.tenures[1].live, "it does not wait for the other's dead letters")
+	assert.Equal(t, []int64{0, 3}, []int64{w.stored[0].Offset, w.stored[1].Offset})
+	w.settleDown("progress", 0, nil)
+}
+
 func backlogs(partitions int, change func(*Config)) *world {
 	cfg := Config{
 		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1,

@@ -147,6 +147,13 @@ func (c *Core) absorb() {
 			c.setAside(b)
 		}
 	}
+	if c.cfg.Clamped && c.drain.begun {
+		for _, b := range c.batches {
+			if !b.leaving() && slices.ContainsFunc(b.parts, func(p part) bool { return p.lease.leaving }) {
+				c.setAside(b) // the drain does not wait for the rest of it, so its settled part must be committed alone
+			}
+		}
+	}
 	if c.waived && (c.cramped || len(c.window) >= c.cfg.Window) { // or a window of waived batches would never drain
 		c.queue.Skip()
 		c.waived = false
