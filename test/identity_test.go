@@ -27,8 +27,7 @@ func (w *world) recreate() {
 	require.NoError(w.t, err)
 	w.life, w.rules.Rewound = w.life+1, true
 	w.history.Changed(check.Change{Ref: check.Ref{Partition: w.first(), Life: w.life}, TopicID: topics[w.cfg.Topic].ID})
-	w.Reconnect()
-	w.until("the topic is created again", func() bool { return rig.CreateTopic(w.t.Context(), w.Admin, w.cfg.Topic, 1) == nil })
+	w.Recreate(w.cfg.Topic)
 }
 
 // truncate has a new leader cut partition 0 of a kfake, as the taps show it.

@@ -122,6 +122,19 @@ func CreateTopic(ctx context.Context, admin *kadm.Client, topic string, partitio
 	return fmt.Errorf("topic %s has no leaders: %w", topic, ctx.Err())
 }
 
+// Recreate creates a deleted topic, which was not empty, again with one partition. A broker
+// learns of both changes after the controller, and until then would write to the old log.
+func (c *Cluster) Recreate(topic string) {
+	c.Reconnect()
+	Until(c.t, "the topic is created again", func() bool { return CreateTopic(c.t.Context(), c.Admin, topic, 1) == nil })
+	Until(c.t, "the broker has the new log", func() bool {
+		ends, err := c.Admin.ListEndOffsets(c.t.Context(), topic)
+		end, listed := ends.Lookup(topic, 0)
+		return err == nil && listed && end.Err == nil && end.Offset == 0
+	})
+	c.Reconnect() // or the client might keep the old id
+}
+
 // Topic creates a topic with a new name.
 func (c *Cluster) Topic(partitions int, settings ...string) string {
 	name := Name()
