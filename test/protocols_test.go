@@ -220,7 +220,8 @@ func TestAGroupChangesItsProtocolUnderLoad(t *testing.T) {
 	} {
 		t.Run(step[0]+" to "+step[1], func(t *testing.T) {
 			w := newWorld(t, 6)
-			w.cfg.Ordering, w.rules.Graceful, w.rules.Fenced = kqbatch.ByKey, true, true
+			// The broker gives a group that it converts back a new generation, and refuses the commit of a member that is behind.
+			w.cfg.Ordering, w.rules.Graceful, w.rules.Fenced = kqbatch.ByKey, step[0] != "server-side", true
 			w.use(protocols[step[1]])
 			w.use(protocols[step[0]])
 			slow := func(context.Context, batch) error {
