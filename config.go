@@ -77,7 +77,9 @@ type Config struct {
 	// so that the next owner does not repeat them.
 	SkipFinished bool
 
-	// MaxRetry is the number of further attempts after a failure, or RetryForever.
+	// MaxRetry is the number of further attempts after a failure, or RetryForever. After
+	// them a message is given up on, if there is an error handler or a place for dead letters.
+	// With neither, it holds its partition and is retried.
 	MaxRetry int
 	// RetryInterval is the pause between attempts, in seconds. Default 3.
 	// WithBackoff replaces it.

@@ -17,7 +17,7 @@ import (
 func ExampleWithLogger() {
 	var lines strings.Builder
 	logger := kqbatch.WithLogger(slog.New(slog.NewTextHandler(&lines, nil)))
-	err := consume([]string{"a"}, kqbatch.Config{}, answer(errors.New("the table is locked")), logger)
+	err := consume([]string{"a"}, kqbatch.Config{MaxRetry: 1}, answer(errors.New("the table is locked")), logger)
 	fmt.Println(strings.Contains(lines.String(), "the table is locked"), err)
 	// Output: true <nil>
 }

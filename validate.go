@@ -90,13 +90,6 @@ func (c Config) warnings(o *options) (warnings []string) {
 	if c.clamped() && c.Processors > 1 {
 		warnings = append(warnings, "ManualCommit runs one batch at a time, so Processors is clamped to 1; set OrderedCommit to use them all")
 	}
-	if o.errorHandler == nil && o.deadLetter == nil && o.deadLetterTopic == "" {
-		dropped := "failed batches"
-		if c.MaxRetry == RetryForever {
-			dropped = "batches that fail permanently"
-		}
-		warnings = append(warnings, "this configuration drops "+dropped+"; set WithDeadLetterTopic, WithDeadLetter or WithErrorHandler to keep them")
-	}
 	const likeMillis = "%s is %d seconds; if milliseconds were meant, use %s"
 	if c.FlushInterval >= 100 && o.flushInterval == 0 {
 		warnings = append(warnings, fmt.Sprintf(likeMillis, "FlushInterval", c.FlushInterval, "WithFlushInterval"))

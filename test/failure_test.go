@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -36,7 +37,6 @@ func TestAFailedBatchIsRetriedThenHandled(t *testing.T) {
 		assert.GreaterOrEqual(t, calls.all()[2].Sub(calls.all()[0]), 2*time.Second)
 		require.Equal(t, 10, failed.len())
 		assert.Same(t, errSink, failed.all()[0].Err)
-		assert.Zero(t, w.logs.count("drops failed batches"))
 	})
 }
 
@@ -63,15 +63,52 @@ func TestErrorConcurrencyBoundsHandlerCallsAndTheyHoldTheCommit(t *testing.T) {
 	}
 }
 
-func TestWithoutAHandlerAFailedBatchIsLoggedAndDropped(t *testing.T) {
-	w := newWorld(t, 1)
+func TestAnOutageLosesNothingWithNoSettings(t *testing.T) {
+	w := newWorld(t, 3)
+	w.cfg = kqbatch.Config{Topic: w.cfg.Topic, Group: w.cfg.Group, Offset: "first"}
+	for partition := range 3 {
+		w.produce(partition, 1000)
+	}
+	recovers := sync.OnceValue(func() time.Time { return time.Now().Add(time.Second) })
+	m := w.start(func(context.Context, batch) error {
+		if time.Now().Before(recovers()) {
+			return errSink
+		}
+		return nil
+	}, kqbatch.WithBackoff(nil))
+	w.caughtUp()
+	assert.Zero(t, m.Stats().Totals.Failed)
+}
+
+func TestAMessageThatNothingTakesHoldsItsPartitionAndIsNamed(t *testing.T) {
+	w := newWorld(t, 2)
 	w.cfg.Name = "billing\nline"
 	w.produce(0, 10)
-	w.start(func(_ context.Context, msgs batch) error { w.settle(msgs...); return errSink })
-	w.caughtUp()
-	assert.Equal(t, 1, w.logs.count("this configuration drops failed batches"))
-	assert.Regexp(t, `ERROR.*dropping failed messages.*name="billing\\nline".*`+w.cfg.Topic+`/0 0-9.*the sink is down`, w.logs.String())
+	w.produce(1, 10)
+	m := w.start(func(_ context.Context, msgs batch) error {
+		var failed kqbatch.BatchError
+		for _, m := range msgs {
+			if m.Partition == 0 && m.Offset == 4 {
+				failed.Add(m, errPoison)
+			} else {
+				w.settle(m)
+			}
+		}
+		return failed.Err()
+	})
+	w.until("it is held", func() bool { return len(m.Stats().Held) > 0 })
+	assert.Equal(t, map[int32]int64{0: 4, 1: 10}, w.Committed(w.cfg.Group, w.cfg.Topic))
+	require.NoError(t, m.Healthy())
+
+	advice := w.cfg.Topic + `/0 offset 4 .*WithDeadLetterTopic or WithErrorHandler, or Seek past it: a bad row`
+	held := m.Stats().Held[0]
+	assert.Equal(t, "no_handler", held.Reason)
+	assert.Regexp(t, advice, held.LastError)
+	assert.Regexp(t, `ERROR.*name="billing\\nline".*`+advice, w.logs.String())
 	assert.Zero(t, w.logs.count("payload"))
+
+	require.NoError(t, w.seek(m, 5))
+	w.caughtUp()
 }
 
 func TestAPanickingHandlerStillSettles(t *testing.T) {

@@ -35,11 +35,8 @@ func (t *task) giveUp(messages []core.Failure) event {
 		}
 		t.deadLetters.Add(int64(len(settled)))
 	}
-	switch {
-	case t.cfg.ErrorHandler != nil:
+	if t.cfg.ErrorHandler != nil {
 		t.handle(failures(), settled)
-	case t.cfg.DeadLetter == nil && t.ctx.Err() == nil:
-		t.log.Error("dropping failed messages", "messages", len(messages), "offsets", describe(core.Extents(runs)), "error", messages[0].Err)
 	}
 	if t.ctx.Err() != nil { // some may have been skipped
 		settled, out.err = nil, t.ctx.Err()

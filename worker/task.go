@@ -178,11 +178,14 @@ func faultOf(err error) core.Fault {
 }
 
 func (w *Worker) backoff(b core.Backoff) event {
-	what := "a batch failed and will be retried"
-	if b.DeadLetters {
+	what, cause := "a batch failed and will be retried", b.Err
+	switch {
+	case b.DeadLetters:
 		what = "cannot store dead letters; the commit waits for them"
+	case b.Unhandled != nil:
+		what, cause = "a failed message holds its partition", b.Unhandled
 	}
-	w.log.Retrying(what, b.Err, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
+	w.log.Retrying(what, cause, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
 	pause := w.pause(b.Attempt, b.Err)
 	return func(now time.Time) { w.core.Rest(now, b.Batch, pause) }
 }

@@ -75,6 +75,8 @@ type part struct {
 	lease *lease
 	taken accumulator.Batch[Run]
 	left  int // messages that are neither settled nor dropped
+	// unhandled is the first of them that would be given up on, if anything took it.
+	unhandled *Unhandled
 }
 
 type laneID struct {
@@ -107,7 +109,8 @@ type Backoff struct {
 	Batch       *Batch
 	Attempt     int
 	Err         error
-	DeadLetters bool // it was storing them that failed
+	DeadLetters bool       // it was storing them that failed
+	Unhandled   *Unhandled // if set, only this keeps the batch from being given up on
 }
 
 // An End says that a batch is over.
@@ -126,7 +129,7 @@ func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
 	} else {
 		b.runs = append(b.runs, runs...)
 	}
-	b.parts, b.Size = append(b.parts, part{l, taken, n}), b.Size+n
+	b.parts, b.Size = append(b.parts, part{lease: l, taken: taken, left: n}), b.Size+n
 	b.Extents = append(b.Extents, Extent{l.id, runs[0].first(), runs[len(runs)-1].last()})
 	b.provenance = append(b.provenance, provenanceOf(l, runs))
 	l.lanes.batches++
@@ -288,7 +291,17 @@ func (c *Core) proceed(now time.Time, b *Batch) {
 		return
 	}
 	b.state = asking
-	c.ready.Backoffs = append(c.ready.Backoffs, Backoff{b, b.pause(), b.err, len(b.giveUp) > 0})
+	c.ready.Backoffs = append(c.ready.Backoffs, Backoff{b, b.pause(), b.err, len(b.giveUp) > 0, b.unhandled()})
+}
+
+// unhandled returns a message of b that nothing takes, or nil.
+func (b *Batch) unhandled() *Unhandled {
+	for _, p := range b.parts {
+		if p.live() && p.unhandled != nil {
+			return p.unhandled
+		}
+	}
+	return nil
 }
 
 // conclude ends a batch that has no step left.

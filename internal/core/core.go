@@ -48,6 +48,9 @@ type Config struct {
 	// A rebalance allows running batches DrainTimeout, and then the last commit CommitGrace.
 	DrainTimeout, CommitGrace time.Duration
 
+	// CanGiveUp says that something takes the messages that are given up on. Without that,
+	// they are retried for ever.
+	CanGiveUp    bool
 	MaxRetry     int // negative for no limit
 	MaxBad       int // 0 for no bisection
 	PanicAsError bool

@@ -30,9 +30,10 @@ func drawPlan(t *rapid.T) plan {
 		BufferLen: one("buffer", 12, 2, 40), BufferBytes: one("bytes", plenty, plenty, 3000, 100), Window: one("window", 16, 16, 1, 2, 5),
 		MaxRetry: one("retries", -1, 0, 2), MaxBad: one("bisect", 0, 1, 9), PanicAsError: one("panics", 0, 1) == 1,
 		FlushInterval: 500 * time.Millisecond, StallTimeout: time.Minute, DrainTimeout: 3 * time.Second, CommitGrace: time.Second,
-		Limited: one("limiter", 0, 0, 1) == 1,
+		Limited: one("limiter", 0, 0, 1) == 1, CanGiveUp: one("handler", 1, 1, 0) == 1,
 	}}
 	p.CrashLimit, p.Flow.GiveUps, p.Flow.Per = one("crashes", 0, 0, 1), 2, time.Duration(one("dead-letter limit", 0, 0, 2))*time.Second
+	p.CanGiveUp = p.CanGiveUp || p.CrashLimit > 0
 	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
@@ -232,7 +233,7 @@ func TestAClampedDrainCommitsWhatAPartitionThatMovesHasSettledInAMixedBatch(t *t
 
 func backlogs(partitions int, change func(*Config)) *world {
 	cfg := Config{
-		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1,
+		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1, CanGiveUp: true,
 		FlushInterval: time.Second, StallTimeout: time.Hour, DrainTimeout: time.Minute,
 	}
 	change(&cfg)

@@ -1,8 +1,11 @@
 package core
 
 import (
+	"fmt"
 	"slices"
 	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
 )
 
 // A Fault is an error, and whether a retry could mend it.
@@ -34,12 +37,27 @@ type item struct {
 	failures int // those that count against MaxRetry
 }
 
+// Unhandled is the error of a message that is retried only because nothing takes it.
+type Unhandled struct {
+	Partition record.Partition
+	Offset    int64
+	Err       error
+}
+
+func (u *Unhandled) Unwrap() error { return u.Err }
+
+func (u *Unhandled) Error() string {
+	return fmt.Sprintf("%s/%d offset %d has failed, and is retried because nothing takes failed messages; "+
+		"if it can never be written, set WithDeadLetterTopic or WithErrorHandler, or Seek past it: %v", u.Partition.Topic, u.Partition.ID, u.Offset, u.Err)
+}
+
 // judge takes the piece that was called off b's list. It puts back what must run
 // again, and leaves what succeeded in b.runs.
 func (c *Core) judge(now time.Time, b *Batch, res Result) {
 	c.itemize(b)
 	piece := b.pieces[0]
 	for i := range piece {
+		b.part(piece[i].block.lease).unhandled = nil
 		if piece[i].attempts, piece[i].Fault = piece[i].attempts+1, res.Fault; res.Each != nil {
 			piece[i].Fault = res.Each[i]
 		}
@@ -133,8 +151,8 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		if it.Err != nil && !it.Throttled {
 			it.failures += count(counts)
 			hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry
-			if hopeless && !unsolved[id] && !c.seat.GiveUp(now) {
-				hopeless, b.overLimit = false, true
+			if hopeless && !unsolved[id] {
+				hopeless = c.mayGiveUp(now, b, it)
 			}
 			if !hopeless && counts {
 				b.retry = max(b.retry, it.failures)
@@ -154,6 +172,22 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 	if len(again) > 0 {
 		b.putBack(again)
 	}
+}
+
+// mayGiveUp reports whether a message that no retry is owed may be given up on now. If not,
+// it notes why on b.
+func (c *Core) mayGiveUp(now time.Time, b *Batch, it item) bool {
+	if !c.cfg.CanGiveUp {
+		if p := b.part(it.block.lease); p.unhandled == nil {
+			p.unhandled = &Unhandled{it.Partition(), it.first(), it.Err}
+		}
+		return false
+	}
+	if !c.seat.GiveUp(now) {
+		b.overLimit = true
+		return false
+	}
+	return true
 }
 
 // putBack has messages run again, before the rest of their partitions. What bisection has

@@ -65,6 +65,7 @@ type Cause string
 // The causes that the core can see.
 const (
 	Retrying     Cause = "retrying"
+	NoHandler    Cause = "no_handler"
 	SlowCall     Cause = "slow_call"
 	DeadLetters  Cause = "dead_letters"
 	OverLimit    Cause = "dead_letter_limit"
@@ -137,9 +138,16 @@ func (c *Core) eachHeld(now time.Time, yield func(*lease, Held)) {
 			continue
 		}
 		for _, p := range b.parts {
-			if l := p.lease; p.live() && !l.ended && (!l.suspended || cause == SlowCall) {
-				yield(l, Held{l.id, l.due, b.Started, cause, b.err})
+			l := p.lease
+			if !p.live() || l.ended || l.suspended && cause != SlowCall {
+				continue
 			}
+			held := Held{l.id, l.due, b.Started, cause, b.err}
+			if cause == Retrying && p.unhandled != nil {
+				held.Cause = NoHandler
+				held.Err = p.unhandled
+			}
+			yield(l, held)
 		}
 	}
 	for _, l := range c.leases {

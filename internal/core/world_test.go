@@ -278,6 +278,9 @@ func (w *world) advance() {
 		for _, m := range giveUp.Messages {
 			runs = append(runs, m.Run)
 		}
+		if !w.CanGiveUp {
+			broken("no loss", "messages are given up on, and nothing takes them")
+		}
 		w.start(giveUp.Batch, givingUp, runs)
 	}
 	for _, backoff := range ready.Backoffs {

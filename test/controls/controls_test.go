@@ -33,6 +33,8 @@ var controls = map[string]struct {
 		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
 	"no holds, in the core": {check.NoLoss, coreModel,
 		"internal/core/ledger.go", "r.block.lease.holds.Add(r.cover())", "_ = r"},
+	"drop what nothing takes": {check.NoLoss, simulation,
+		"internal/core/verdict.go", "if !c.cfg.CanGiveUp {", "if false {"},
 	"a late lease commits": {check.NoLoss, coreModel,
 		"internal/core/ledger.go", "func(l *lease) bool { return l.ended }", "func(l *lease) bool { return false }"},
 	"nothing is set aside": {check.Isolation, simulation,

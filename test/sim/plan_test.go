@@ -150,6 +150,10 @@ func drawPlan(t *rapid.T) plan {
 	if !p.Graceful && !p.Stuck {
 		p.GiveUps = rapid.SampledFrom([]int{0, 0, 10}).Draw(t, "give-ups")
 	}
+	p.Sink.Bare = !p.Graceful && !p.Stuck && rapid.IntRange(0, 3).Draw(t, "no failure settings") == 3
+	if p.Sink.Bare {
+		p.Config.MaxRetry, p.Config.ProcessTimeout, p.Config.CrashLimit, p.GiveUps, p.PanicAsErr = 0, 0, 0, 0, false
+	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 		return step{
 			After: millis(t, "after", 0, 10, 40, 300, 1200, 4000), Action: rapid.SampledFrom(actions).Draw(t, "action"),

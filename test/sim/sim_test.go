@@ -57,7 +57,7 @@ func TestSchedules(t *testing.T) {
 		tally["unclean generations"] += report.Unclean
 		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
 			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks,
-			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0} {
+			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0, "no failure settings": p.Sink.Bare} {
 			if on {
 				tally[name]++
 			}

@@ -165,10 +165,12 @@ func (w *world) join(skip bool) *member {
 	if m.sink.Salt = uint64(len(w.all)); w.Rewritten {
 		m.tap.Cuts = &w.cuts
 	}
-	opts := append(m.sink.Options(), kqbatch.WithLogger(w.log), kqbatch.WithBufferLen(w.BufferLen), kqbatch.WithFlushInterval(w.Flush),
-		kqbatch.WithBackoff(func(attempt int, _ error) time.Duration {
+	opts := append(m.sink.Options(), kqbatch.WithLogger(w.log), kqbatch.WithBufferLen(w.BufferLen), kqbatch.WithFlushInterval(w.Flush))
+	if !w.Sink.Bare {
+		opts = append(opts, kqbatch.WithBackoff(func(attempt int, _ error) time.Duration {
 			return time.Duration(min(attempt, 10)) * 100 * time.Millisecond
 		}))
+	}
 	if w.PanicAsErr {
 		opts = append(opts, kqbatch.WithPanicAsError())
 	}

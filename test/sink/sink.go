@@ -40,6 +40,7 @@ type Plan struct {
 	Partial        float64 // for each message: a passing failure in a BatchError
 	Poison         float64 // for each message: a failure on every attempt
 	Unnamed        bool    // poison fails the whole batch, and is found by bisection
+	Bare           bool    // nothing takes failed messages, so poison ends when the other faults do
 	Handler        bool    // give up to an error handler instead of a dead-letter function
 }
 
@@ -149,7 +150,8 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	case <-done:
 		return ctx.Err()
 	}
-	poisoned := func(ref check.Ref) bool { return s.Poison > 0 && s.dice(ref, 0).Float64() < s.Poison }
+	cured := s.Bare && s.Calm.Load()
+	poisoned := func(ref check.Ref) bool { return s.Poison > 0 && !cured && s.dice(ref, 0).Float64() < s.Poison }
 	stuck := func(m kafka.Message) bool { return m.Partition == s.Stuck && time.Now().Before(s.StuckUntil) }
 	switch {
 	case s.StuckWhole && slices.ContainsFunc(msgs, stuck):
@@ -201,19 +203,23 @@ func (s *Sink) lane(m kafka.Message) (l lane, ordered bool) {
 
 // Options returns the options that settle what the sink gives up on.
 func (s *Sink) Options() []kqbatch.Option {
-	opts := []kqbatch.Option{kqbatch.WithDeadLetter(s.deadLetter)}
-	if s.Handler {
-		opts[0] = kqbatch.WithErrorHandler(func(ctx context.Context, m kafka.Message, _ error) {
+	var opts []kqbatch.Option
+	switch {
+	case s.Bare:
+	case s.Handler:
+		opts = append(opts, kqbatch.WithErrorHandler(func(ctx context.Context, m kafka.Message, _ error) {
 			s.Recorder.Saw(check.Refs(m), check.Sums(m))
 			s.Recorder.Settled(check.Refs(m), CutShort(ctx))
-		})
+		}))
+	default:
+		opts = append(opts, kqbatch.WithDeadLetter(s.deadLetter))
 	}
 	if s.Deaf {
 		opts = append(opts, kqbatch.WithHooks(kqbatch.Hooks{OnBatchStart: func(ctx context.Context, _ kqbatch.BatchStart) context.Context {
 			return context.WithValue(ctx, batchContext{}, ctx)
 		}}))
 	}
-	if s.Unnamed {
+	if s.Unnamed && !s.Bare {
 		opts = append(opts, kqbatch.WithBisect(1<<20))
 	}
 	return opts
