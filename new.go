@@ -106,7 +106,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
 			BufferBytes:   cfg.BufferBytes - prefetch,
 			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
-			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, Finite: cfg.StopAtEnd, CrashLimit: cfg.CrashLimit,
+			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, CrashLimit: cfg.CrashLimit,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
 		Gate: c.gate, Limiter: o.limiter, Halt: c.halt,

@@ -31,7 +31,6 @@ type Ticket[P comparable] struct {
 	seq        uint64
 	checkpoint []Position[P]
 	finished   bool
-	waived     bool
 }
 
 // A Queue releases the checkpoints of the contiguous prefix of finished
@@ -43,7 +42,6 @@ type Queue[P comparable] struct {
 	finished *binaryheap.Heap // *Ticket[P] above head, least sequence number first
 	lastSkip *Ticket[P]       // the newest entry, if Skip made it and it is still in the heap
 
-	waived   map[P]int64 // in the prefix, but waiting for an entry that is not waived
 	released map[P]int64 // in the prefix and not yet taken
 }
 
@@ -53,7 +51,6 @@ func New[P comparable]() *Queue[P] {
 		finished: binaryheap.NewWith(func(a, b any) int {
 			return cmp.Compare(a.(*Ticket[P]).seq, b.(*Ticket[P]).seq)
 		}),
-		waived:   map[P]int64{},
 		released: map[P]int64{},
 	}
 }
@@ -89,13 +86,6 @@ func (q *Queue[P]) Finish(t *Ticket[P]) {
 	}
 }
 
-// Waive is Finish for a batch that earns no commit of its own: its checkpoint
-// is released only together with a later entry that is not waived.
-func (q *Queue[P]) Waive(t *Ticket[P]) {
-	t.waived = true
-	q.Finish(t)
-}
-
 // Skip adds a checkpoint that needs no work, such as the end of a stretch of
 // the log that holds no messages. It is released once every batch dispatched
 // before it has finished. Consecutive calls share one entry, so the queue does
@@ -122,16 +112,8 @@ func (q *Queue[P]) release(t *Ticket[P]) {
 	if t == q.lastSkip {
 		q.lastSkip = nil
 	}
-	into := q.waived
-	if !t.waived {
-		into = q.released
-		for p, offset := range q.waived {
-			into[p] = offset
-		}
-		clear(q.waived)
-	}
 	for _, pos := range t.checkpoint {
-		into[pos.Partition] = pos.Offset
+		q.released[pos.Partition] = pos.Offset
 	}
 }
 

@@ -1,7 +1,6 @@
 package ordered
 
 import (
-	"maps"
 	"slices"
 	"testing"
 
@@ -11,24 +10,21 @@ import (
 )
 
 type modelEntry struct {
-	ticket           *Ticket[int]
-	messages         []Position[int]
-	checkpoint       []Position[int]
-	finished, waived bool
+	ticket     *Ticket[int]
+	messages   []Position[int]
+	checkpoint []Position[int]
+	finished   bool
 }
 
 // prefix is the naive model: it replays every entry from the first.
 func prefix(entries []*modelEntry) map[int]int64 {
-	safe, seen := map[int]int64{}, map[int]int64{}
+	safe := map[int]int64{}
 	for _, e := range entries {
 		if !e.finished {
 			break
 		}
 		for _, pos := range e.checkpoint {
-			seen[pos.Partition] = pos.Offset
-		}
-		if !e.waived {
-			safe = maps.Clone(seen)
+			safe[pos.Partition] = pos.Offset
 		}
 	}
 	return safe
@@ -70,12 +66,8 @@ func TestQueueAgreesWithModel(t *testing.T) {
 					return
 				}
 				e := open[rapid.IntRange(0, len(open)-1).Draw(t, "batch")]
-				e.finished, e.waived = true, rapid.IntRange(0, 5).Draw(t, "waive") == 5
-				if e.waived {
-					q.Waive(e.ticket)
-				} else {
-					q.Finish(e.ticket)
-				}
+				e.finished = true
+				q.Finish(e.ticket)
 			},
 			"commit": func(t *rapid.T) {
 				ready, taken := q.Ready(), q.Take()

@@ -65,15 +65,6 @@ func TestStopAtEndWaitsForTheOtherMembersOfItsGroup(t *testing.T) {
 	assert.EqualValues(t, 30, w.committed())
 }
 
-func TestStopAtEndGetsPastALastPanic(t *testing.T) {
-	w := newWorld(t, 1)
-	w.cfg.OrderedCommit, w.cfg.StopAtEnd = false, true
-	w.produce(0, 10)
-	var failed list[kqbatch.Failure]
-	require.NoError(t, w.consumer(func(context.Context, batch) error { panic("a bug") }, w.handler(&failed)).run())
-	assert.Equal(t, 10, failed.len())
-}
-
 func TestRedriveShowsDeadLettersAsTheyWere(t *testing.T) {
 	w := newWorld(t, 2)
 	w.cfg.StopAtEnd = true

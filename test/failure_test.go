@@ -149,40 +149,7 @@ func TestAPanicHoldsTheCommitAndRunsAgain(t *testing.T) {
 
 		w.start(succeed)
 		w.caughtUp()
-	}, "clamped", "ordered")
-}
-
-func TestInDefaultModeAPanicIsHandledAndEarnsNoCommit(t *testing.T) {
-	inModes(t, func(t *testing.T, w *world) {
-		w.cfg.MaxRetry = 5
-		w.produce(0, 20)
-		var failed list[kqbatch.Failure]
-		m := w.start(func(_ context.Context, msgs batch) error {
-			if msgs[0].Offset == 10 {
-				panic("in the processor")
-			}
-			return nil
-		}, w.handler(&failed))
-		w.settled(20)
-		w.commitStays(10)
-		var panicked *kqbatch.PanicError
-		require.ErrorAs(t, failed.all()[0].Err, &panicked)
-		assert.Equal(t, "in the processor", panicked.Value)
-		assert.Contains(t, string(panicked.Stack), "failure_test.go")
-		assert.EqualValues(t, 1, m.Stats().Totals.Panics)
-
-		w.produce(0, 10)
-		w.caughtUp()
-	}, "default")
-}
-
-func TestInDefaultModeConstantPanicsDoNotStall(t *testing.T) {
-	inModes(t, func(_ *testing.T, w *world) {
-		w.cfg.CommitWindow, w.rules.Window = 3, 30
-		w.produce(0, 200)
-		w.start(func(context.Context, batch) error { panic("always") }, w.handler(new(list[kqbatch.Failure])))
-		w.settled(200)
-	}, "default")
+	})
 }
 
 func TestWithPanicAsErrorAPanicIsRetriedThenGivenUp(t *testing.T) {
@@ -190,9 +157,13 @@ func TestWithPanicAsErrorAPanicIsRetriedThenGivenUp(t *testing.T) {
 		w.cfg.MaxRetry = 1
 		w.produce(0, 10)
 		var failed list[kqbatch.Failure]
-		w.start(func(context.Context, batch) error { panic("always") }, w.deadLetters(&failed), kqbatch.WithPanicAsError())
+		m := w.start(func(context.Context, batch) error { panic("always") }, w.deadLetters(&failed), kqbatch.WithPanicAsError())
 		w.caughtUp()
-		assert.ErrorAs(t, failed.all()[0].Err, new(*kqbatch.PanicError))
+		var panicked *kqbatch.PanicError
+		require.ErrorAs(t, failed.all()[0].Err, &panicked)
+		assert.Equal(t, "always", panicked.Value)
+		assert.Contains(t, string(panicked.Stack), "failure_test.go")
+		assert.EqualValues(t, 2, m.Stats().Totals.Panics)
 		assert.Equal(t, 2, failed.all()[0].Attempts)
 	})
 }

@@ -262,15 +262,13 @@ func TestPastTheDeadLetterLimitMessagesWait(t *testing.T) {
 						return nil
 					}
 					return refuse(ctx, msgs)
-				}, w.deadLetters(&letters), kqbatch.WithBisect(10), kqbatch.WithDeadLetterLimit(7, time.Hour))
+				}, w.deadLetters(&letters), kqbatch.WithPanicAsError(), kqbatch.WithDeadLetterLimit(7, time.Hour))
 				w.until("Healthy and Stats say why", func() bool {
 					return strings.Contains(fmt.Sprint(m.Healthy()), "dead-letter limit") &&
 						slices.ContainsFunc(m.Stats().Held, func(h kqbatch.HeldPartition) bool { return h.Reason == "dead_letter_limit" })
 				})
 				w.holds("no more are given up on", 200*time.Millisecond, func() bool { return letters.len() <= 7 })
 				mended.Store(true)
-				w.produce(0, 1) // a batch that has panicked earns no commit
-				w.produce(1, 1)
 				w.caughtUp()
 				assert.Equal(t, 7, letters.len())
 			})

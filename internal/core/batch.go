@@ -65,7 +65,6 @@ type Batch struct {
 	spentAt   uint64 // see dispatcher.spenders
 	givenUp   int
 	overLimit bool // its last call left messages that only the dead-letter limit keeps
-	waived    bool // it panicked in default mode, and earns no commit of its own
 	cutShort  bool
 	err       error // the last failure
 }

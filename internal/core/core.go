@@ -33,7 +33,7 @@ const (
 
 // Config is a worker's settings, validated and with their defaults applied.
 type Config struct {
-	// Eager commits the prefix as soon as it grows, and never settles a panic.
+	// Eager commits the prefix as soon as it grows.
 	// Clamped goes with Eager, one processor and a window of one.
 	Eager, Clamped bool
 	SkipFinished   bool
@@ -54,9 +54,7 @@ type Config struct {
 	MaxRetry     int // negative for no limit
 	MaxBad       int // 0 for no bisection
 	PanicAsError bool
-	// Finite has even a panic earn its commit, because no later one may come.
-	Finite     bool
-	CrashLimit int
+	CrashLimit   int
 	// AwaitEnd keeps a batch's processor, and its last messages unsettled, from
 	// its End until Ended.
 	AwaitEnd bool

@@ -133,9 +133,6 @@ func (w *world) settleDownUnless(guarantee string, first int, fault func(int, me
 			w.answer(0, Result{}, fault)
 		} else if at, ok := w.core.Deadline(); !acted && ok {
 			w.now = at
-		} else if !acted && w.core.waived { // a panic earns no commit of its own
-			w.core.queue.Skip()
-			w.core.waived = false
 		} else if !acted {
 			break
 		}

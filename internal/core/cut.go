@@ -72,7 +72,7 @@ func (c *Core) nextFresh(now time.Time, mayProbe bool) (best *lease, why reason)
 		}
 		switch o := &l.lanes.offer; {
 		case !c.hasSlot(l):
-			if c.cramped = true; c.jammed(l) {
+			if c.jammed(l) {
 				consider(l, unjamming)
 			}
 		case o.Full:

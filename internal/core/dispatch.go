@@ -25,15 +25,14 @@ type dispatcher struct {
 	spenders  int
 	successes uint64
 
-	cramped bool // the window has refused a batch
-	warned  bool // of a batch that went short
+	warned bool // of a batch that went short
 }
 
 const warmUp = time.Second
 
 func (c *Core) dispatch(now time.Time) {
 	gated := c.gated
-	c.cramped, c.gated = false, false
+	c.gated = false
 	for _, b := range c.resting {
 		if c.spends(b) && len(b.giveUp) == 0 && b.first() == nil { // it is paused, and can show nothing of the sink
 			b.spentAt, c.spenders = 0, c.spenders-1

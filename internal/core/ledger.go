@@ -27,7 +27,6 @@ type ledger struct {
 	queue        *ordered.Queue[*lease]
 	dispatches   uint64
 	lastFinished uint64 // the highest number of a batch whose ticket is finished
-	waived       bool   // the queue may be holding back a waived checkpoint
 
 	window [][]claim // batches whose messages the committed offsets have not all passed
 	dirty  []*lease
@@ -94,12 +93,7 @@ func (c *Core) setAside(b *Batch) {
 	for r := range b.unsettled {
 		r.block.lease.holds.Add(r.cover())
 	}
-	if b.waived {
-		c.queue.Waive(b.ticket)
-		c.waived = true
-	} else {
-		c.queue.Finish(b.ticket)
-	}
+	c.queue.Finish(b.ticket)
 	b.ticket, c.lastFinished = nil, max(c.lastFinished, b.number)
 }
 
@@ -117,9 +111,8 @@ func (c *Core) settle(b *Batch, runs []Run) {
 			c.reckon(l)
 		}
 		if l.finished != nil {
-			if l.finished.settled.Add(r.cover()); !b.waived {
-				c.touch(l)
-			}
+			l.finished.settled.Add(r.cover())
+			c.touch(l)
 		}
 	}
 }
@@ -153,10 +146,6 @@ func (c *Core) absorb() {
 				c.setAside(b) // the drain does not wait for the rest of it, so its settled part must be committed alone
 			}
 		}
-	}
-	if c.waived && (c.cramped || len(c.window) >= c.cfg.Window) { // or a window of waived batches would never drain
-		c.queue.Skip()
-		c.waived = false
 	}
 	if c.queue.Ready() {
 		for l, offset := range c.queue.Take() { // the order does not show: a commit is sorted

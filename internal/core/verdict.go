@@ -62,9 +62,8 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 			piece[i].Fault = res.Each[i]
 		}
 	}
-	unhandled := res.Panicked && !c.cfg.PanicAsError
 	if res.Err != nil {
-		b.err, b.waived = res.Err, b.waived || unhandled && !c.cfg.Eager && !c.cfg.Finite
+		b.err = res.Err
 		if !c.cfg.Clamped {
 			c.setAside(b)
 		}
@@ -73,12 +72,7 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 	b.pieces, b.overLimit = b.pieces[1:], false
 
 	switch bisect := res.Each == nil && res.Permanent && c.cfg.MaxBad > 0; {
-	case unhandled && !c.cfg.Eager:
-		for i := range piece {
-			piece[i].Permanent = true
-		}
-		c.sift(now, b, piece)
-	case unhandled:
+	case res.Panicked && !c.cfg.PanicAsError:
 		c.spend(b)
 		b.panics++
 		b.retry = b.panics

@@ -107,11 +107,6 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	if len(w.live) == 0 {
 		w.join(p.Config.SkipFinished).sink.Calm.Store(true)
 	}
-	if p.Mode == "default" && p.Sink.Panics > 0 && !p.PanicAsErr { // a panic earns no commit of its own
-		for partition := range p.Partitions {
-			w.write(w.producer, partition, 1, true)
-		}
-	}
 	done := func() bool { return w.caughtUp() && (!p.Rewritten || w.complete()) }
 	if !within(time.Minute, done) {
 		w.endRebalance()
