@@ -32,6 +32,7 @@ type Consumer struct {
 
 	mu        sync.Mutex
 	used      bool               // by Start or Stop
+	caller    context.Context    // that of Start or Run
 	stopping  context.Context    // nil unless started
 	drain     context.CancelFunc // ends stopping
 	abort     context.CancelCauseFunc
@@ -50,8 +51,11 @@ type Consumer struct {
 // The error, which is also logged, is for a bad configuration or a second start.
 // Brokers that are out of reach, missing topics and refused logins are logged
 // and retried; Healthy reports them.
-func (c *Consumer) Start(ctx context.Context) error {
-	if err := c.start(ctx); err != nil {
+func (c *Consumer) Start(ctx context.Context) error { return c.start(ctx, ctx) }
+
+// start has the drain begin by itself when stop ends. The end of caller only announces one.
+func (c *Consumer) start(caller, stop context.Context) error {
+	if err := c.launch(caller, stop); err != nil {
 		c.log.Error("cannot start", "error", err)
 		return err
 	}
@@ -61,7 +65,7 @@ func (c *Consumer) Start(ctx context.Context) error {
 	return nil
 }
 
-func (c *Consumer) start(ctx context.Context) error {
+func (c *Consumer) launch(caller, stop context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
@@ -71,11 +75,12 @@ func (c *Consumer) start(ctx context.Context) error {
 		return errors.New("kqbatch: the consumer has already been started or stopped; make another with New")
 	}
 	c.used = true
-	c.stopping, c.drain = context.WithCancel(ctx)
-	// Were the work cancelled with ctx, every deploy would fail the batches that
-	// are draining, hand them to the error handler, and commit them.
+	c.caller = caller
+	c.stopping, c.drain = context.WithCancel(stop)
+	// Were the work cancelled with the caller's context, every deploy would fail the
+	// batches that are draining.
 	var work context.Context
-	work, c.abort = context.WithCancelCause(context.WithoutCancel(ctx))
+	work, c.abort = context.WithCancelCause(context.WithoutCancel(caller))
 	go c.run(work)
 	if c.cfg.StopAtEnd {
 		go c.stopAtEnd()
@@ -88,6 +93,15 @@ func (c *Consumer) stopAtEnd() {
 		c.log.Info("the group has reached the ends of its topics")
 		_ = c.stopInTime() // Run and Stop return it
 	}
+}
+
+// stopRequested begins the drain if the caller's context has ended, and reports whether it has
+// begun. A sink that uses that context can see its end before the contexts derived from it do.
+func (c *Consumer) stopRequested() bool {
+	if c.caller.Err() != nil {
+		c.drain()
+	}
+	return c.stopping.Err() != nil
 }
 
 // halt is called inside a call that the stop will wait for.
@@ -162,8 +176,8 @@ func (c *Consumer) end(err error) {
 }
 
 // Stop drains: it stops fetching, runs what is buffered, commits, and leaves the
-// group. A batch that is waiting to retry is not waited for, and will be
-// delivered again. After a nil result, no call of the processor is running.
+// group. A batch that is waiting to retry, or fails now with an error that is not
+// Permanent, is not given up on: it will be delivered again. After a nil result, no call of the processor is running.
 //
 // Only ctx bounds the drain. If it has a deadline, no batch starts that is unlikely
 // to finish, and the last fifth of the time, 1 s at most, is kept to commit and
@@ -201,7 +215,7 @@ func (c *Consumer) Stop(ctx context.Context) error {
 // Stop, StopAtEnd or a Fatal error, if another consumer takes this one's InstanceID, or
 // if the brokers are too old for InstanceID or ServerSide.
 func (c *Consumer) Run(ctx context.Context) error {
-	if err := c.Start(context.WithoutCancel(ctx)); err != nil { // the drain begins with its deadline known
+	if err := c.start(ctx, context.WithoutCancel(ctx)); err != nil { // the drain begins with its deadline known
 		return err
 	}
 	select {

@@ -109,7 +109,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, CrashLimit: cfg.CrashLimit,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
-		Gate: c.gate, Limiter: o.limiter, Halt: c.halt,
+		Gate: c.gate, Limiter: o.limiter, Halt: c.halt, Stopping: c.stopRequested,
 		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}

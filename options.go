@@ -35,9 +35,10 @@ type options struct {
 func WithLogger(logger Logger) Option { return func(o *options) { o.logger = logger } }
 
 // WithErrorHandler has handle called once for each message that is given up on,
-// ErrorConcurrency calls at once for each batch. The message is settled when the
-// call returns or panics, so a handler cannot refuse it; WithDeadLetter can. If
-// both are set, the handler is called after the dead letter is stored.
+// ErrorConcurrency calls at once for each batch, and in the order that Config.Ordering
+// asks for. The message is settled when the call returns or panics, so a handler cannot
+// refuse it; WithDeadLetter can. If both are set, the handler is called after the dead
+// letter is stored. To drop failed messages, pass a handler that does nothing.
 func WithErrorHandler(handle func(ctx context.Context, msg kafka.Message, err error)) Option {
 	return func(o *options) { o.errorHandler = handle }
 }

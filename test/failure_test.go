@@ -122,6 +122,28 @@ func TestAPanickingHandlerStillSettles(t *testing.T) {
 	}))
 	w.caughtUp()
 	assert.Equal(t, 10, w.logs.count("the error handler panicked"))
+	assert.Regexp(t, "the error handler panicked.* topic="+w.cfg.Topic+" partition=0 offset=7 ", w.logs.String())
+}
+
+func TestTheHandlerKeepsTheOrderOfEachKey(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Ordering, w.cfg.ErrorConcurrency = kqbatch.ByKey, 10
+	w.keyed("ababababab")
+	var (
+		handled [2]list[int64]
+		running gauge
+	)
+	w.start(fail, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) {
+		running.add(1)
+		defer running.add(-1)
+		time.Sleep(time.Duration(10-m.Offset) * 20 * time.Millisecond)
+		handled[m.Key[0]-'a'].add(m.Offset)
+		w.settle(m)
+	}))
+	w.caughtUp()
+	assert.Equal(t, []int64{0, 2, 4, 6, 8}, handled[0].all())
+	assert.Equal(t, []int64{1, 3, 5, 7, 9}, handled[1].all())
+	assert.Equal(t, 2, running.add(0))
 }
 
 func TestAPanicHoldsTheCommitAndRunsAgain(t *testing.T) {

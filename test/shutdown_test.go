@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -41,6 +42,54 @@ func TestCancellingStartDrainsWithALiveContext(t *testing.T) {
 		assert.Zero(t, failed.len())
 		assert.EqualValues(t, 10, w.committed())
 	})
+}
+
+// The sink and the handler use the program's context, so neither works once that has ended.
+func TestAFailureThatAStopCausesIsLeftToTheNextOwner(t *testing.T) {
+	for name, run := range map[string]func(context.Context, *member) error{
+		"Run": func(ctx context.Context, m *member) error { return m.Run(ctx) },
+		"Start and Stop": func(ctx context.Context, m *member) error {
+			require.NoError(m.t, m.Start(ctx))
+			<-ctx.Done()
+			return m.stopWithin(rig.Patience)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, 2)
+			w.produce(0, 500)
+			w.produce(1, 500)
+			program, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			var calls, handled atomic.Int64
+			m := w.consumer(func(context.Context, batch) error {
+				if calls.Add(1) == 20 {
+					cancel()
+				}
+				return program.Err()
+			}, kqbatch.WithErrorHandler(func(context.Context, kafka.Message, error) { handled.Add(1) }))
+			require.NoError(t, run(program, m))
+			assert.Zero(t, handled.Load())
+			w.start(succeed)
+			w.caughtUp()
+		})
+	}
+}
+
+func TestAStopLeavesWhatTheHandlerHasNotBegun(t *testing.T) {
+	w := newWorld(t, 1)
+	w.produce(0, 10)
+	program, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	m := w.consumer(fail, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) {
+		if program.Err() == nil {
+			w.settle(m)
+		}
+		if m.Offset == 2 {
+			cancel()
+		}
+	}))
+	require.NoError(t, m.Run(program))
+	assert.EqualValues(t, 3, w.committed())
 }
 
 func TestStopRunsTheBufferButNotThePrefetch(t *testing.T) {

@@ -56,7 +56,9 @@ type Config struct {
 	Log         *logs.Logger
 	Gate        *flow.Gate  // the same for every worker of a consumer
 	Halt        func(error) // stops the consumer for a Fatal error, and does not wait
-	Limiter     func(ctx context.Context, messages int) error
+	// Stopping reports whether the program has asked for a stop. If so, the stop context of Run has ended.
+	Stopping func() bool
+	Limiter  func(ctx context.Context, messages int) error
 
 	Reuse, Spoil     bool // buffers; what is recycled
 	ProcessTimeout   time.Duration

@@ -1,66 +1,130 @@
 package worker
 
 import (
+	"cmp"
+	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/record"
 )
+
+var errStopping = errors.New("the consumer is stopping")
 
 // giveUp makes one attempt to store dead letters, and hands those that are stored
 // to the error handler.
 func (t *task) giveUp(messages []core.Failure) event {
-	runs, settled := make([]core.Run, len(messages)), make([]int, len(messages))
-	for i, m := range messages {
-		runs[i], settled[i] = m.Run, i
-	}
-	failures := func() []Failure { // afresh for each receiver, who may keep or change it
-		failures := make([]Failure, len(messages))
-		for i, m := range t.lasting(runs) {
-			failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Attempts}
-		}
-		return failures
-	}
-	var out outcome
-	if t.cfg.DeadLetter != nil && t.ctx.Err() == nil {
-		var stored []int
-		out = guard(func() (err error) {
-			stored, err = t.cfg.DeadLetter(t.ctx, failures())
-			t.halt(probed(err))
-			return err
-		})
-		if t.logPanic("the dead-letter function", out); out.err != nil {
-			settled = stored
-		}
-		t.deadLetters.Add(int64(len(settled)))
-	}
+	settled, err := t.storeDeadLetters(messages)
 	if t.cfg.ErrorHandler != nil {
-		t.handle(failures(), settled)
+		settled = t.handle(messages, settled)
+		err = cmp.Or(err, errStopping) // the only other reason to leave a message
 	}
-	if t.ctx.Err() != nil { // some may have been skipped
-		settled, out.err = nil, t.ctx.Err()
+	if t.ctx.Err() != nil {
+		settled, err = nil, t.ctx.Err()
 	}
 	if t.cfg.GaveUp != nil {
-		all := failures()
+		failures := t.failures(messages)
 		for _, i := range settled {
-			t.cfg.GaveUp(all[i].Message, all[i].Err, all[i].Attempts)
+			t.cfg.GaveUp(failures[i].Message, failures[i].Err, failures[i].Attempts)
 		}
 	}
-	return func(now time.Time) { t.core.GaveUp(now, t.batch, settled, out.err) }
+	return func(now time.Time) { t.core.GaveUp(now, t.batch, settled, err) }
 }
 
-// handle skips what a cancellation overtakes.
-func (t *task) handle(failures []Failure, chosen []int) {
+// failures returns a new slice, which the receiver may keep or change.
+func (t *task) failures(messages []core.Failure) []Failure {
+	runs := make([]core.Run, len(messages))
+	for i, m := range messages {
+		runs[i] = m.Run
+	}
+	failures := make([]Failure, len(messages))
+	for i, m := range t.lasting(runs) {
+		failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Attempts}
+	}
+	return failures
+}
+
+// storeDeadLetters returns, in order, the indexes of the messages that are stored or need not be.
+func (t *task) storeDeadLetters(messages []core.Failure) ([]int, error) {
+	all := make([]int, len(messages))
+	for i := range all {
+		all[i] = i
+	}
+	if t.cfg.DeadLetter == nil || t.ctx.Err() != nil {
+		return all, nil
+	}
+	var stored []int
+	out := guard(func() (err error) {
+		stored, err = t.cfg.DeadLetter(t.ctx, t.failures(messages))
+		t.halt(probed(err))
+		return err
+	})
+	t.logPanic("the dead-letter function", out, "offsets", describe(t.batch.Extents))
+	if out.err == nil {
+		stored = all
+	}
+	slices.Sort(stored)
+	t.deadLetters.Add(int64(len(stored)))
+	return stored, out.err
+}
+
+// handle calls the error handler for the chosen messages, and returns those that it has had.
+func (t *task) handle(messages []core.Failure, chosen []int) []int {
+	failures := t.failures(messages)
+	handled := make([]bool, len(messages))
+	sequences := [][]int{chosen}
+	if t.cfg.ErrorConcurrency > 1 {
+		sequences = byLane(messages, chosen)
+	}
 	var calls errgroup.Group
 	calls.SetLimit(max(t.cfg.ErrorConcurrency, 1))
-	for _, i := range chosen {
+	for _, sequence := range sequences {
 		calls.Go(func() error {
-			if t.ctx.Err() == nil {
-				t.shield("the error handler", func() { t.cfg.ErrorHandler(t.ctx, failures[i].Message, failures[i].Err) })
+			for _, i := range sequence {
+				if !t.mayHandle(messages[i]) {
+					break
+				}
+				m := failures[i].Message
+				call := func() { t.cfg.ErrorHandler(t.ctx, m, failures[i].Err) }
+				t.shield("the error handler", call, "topic", m.Topic, "partition", m.Partition, "offset", m.Offset)
+				handled[i] = true
 			}
 			return nil
 		})
 	}
 	_ = calls.Wait() // none returns an error
+	return slices.DeleteFunc(slices.Clone(chosen), func(i int) bool { return !handled[i] })
+}
+
+// mayHandle reports whether the handler should still be called. It cannot refuse a message, and
+// what it writes to may close with the program. So once a stop has begun, it gets only what is
+// stored already or could never be written.
+func (t *task) mayHandle(m core.Failure) bool {
+	if t.ctx.Err() != nil {
+		return false
+	}
+	return m.Permanent || t.cfg.DeadLetter != nil || !t.cfg.Stopping()
+}
+
+// byLane divides the chosen messages into sequences that may run beside each other.
+func byLane(messages []core.Failure, chosen []int) (sequences [][]int) {
+	type laneID struct {
+		partition record.Partition
+		lane      uint64
+	}
+	index := map[laneID]int{}
+	for _, i := range chosen {
+		id := laneID{messages[i].Run.Partition(), messages[i].Lane}
+		at, known := index[id]
+		if !known || id.lane == 0 {
+			at = len(sequences)
+			index[id] = at
+			sequences = append(sequences, nil)
+		}
+		sequences[at] = append(sequences[at], i)
+	}
+	return sequences
 }

@@ -35,8 +35,8 @@ func guard(f func() error) outcome {
 }
 
 // shield calls user code whose panic changes nothing but the log.
-func (w *Worker) shield(what string, f func()) {
-	w.logPanic(what, guard(func() error { f(); return nil }))
+func (w *Worker) shield(what string, f func(), logArgs ...any) {
+	w.logPanic(what, guard(func() error { f(); return nil }), logArgs...)
 }
 
 func (w *Worker) logPanic(what string, out outcome, args ...any) {

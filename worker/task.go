@@ -113,6 +113,9 @@ func (t *task) call(call core.Call, tray *tray) {
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
 			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
 		}
+		if res.Err != nil {
+			t.cfg.Stopping() // so that the core hears of a stop before the failure that it has caused
+		}
 		report(res)
 	})
 }

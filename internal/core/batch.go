@@ -101,6 +101,10 @@ type Failure struct {
 	Run      Run
 	Err      error
 	Attempts int
+	// Permanent is false if the message has only spent its retries.
+	Permanent bool
+	// Lane is the same for the messages of a partition that must keep their order, or 0.
+	Lane uint64
 }
 
 // A Backoff asks how long a batch should rest.
@@ -216,7 +220,7 @@ func (c *Core) giveUp(now time.Time, b *Batch) {
 	c.change(b, func() { c.take(now, b, givingUp) })
 	failures := make([]Failure, len(b.giveUp))
 	for i, it := range b.giveUp {
-		failures[i] = Failure{it.Run, it.Err, it.attempts}
+		failures[i] = Failure{Run: it.Run, Err: it.Err, Attempts: it.attempts, Permanent: it.Permanent, Lane: c.lane(it.Run)}
 	}
 	c.ready.GiveUps = append(c.ready.GiveUps, GiveUp{b, failures})
 }

@@ -134,7 +134,8 @@ func (c *Core) convict(b *Batch) {
 	}
 	it := b.pieces[0][0]
 	if l := it.block.lease; l.hunted && l.trail.Strikes >= strikesToConvict && it.first() == l.trail.Suspect && len(b.pieces[0]) == 1 {
-		it.Err, it.attempts = c.cfg.ErrCrashed, int(l.trail.Strikes)
+		it.Fault = Fault{Err: c.cfg.ErrCrashed, Permanent: true}
+		it.attempts = int(l.trail.Strikes)
 		b.pieces, b.giveUp, b.err = b.pieces[1:], []item{it}, it.Err
 		c.seat.Convict()
 		c.notify(Convicted{l.id, it.first()})

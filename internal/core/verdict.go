@@ -171,6 +171,9 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 // mayGiveUp reports whether a message that no retry is owed may be given up on now. If not,
 // it notes why on b.
 func (c *Core) mayGiveUp(now time.Time, b *Batch, it item) bool {
+	if it.block.lease.leaving && !it.Permanent {
+		return false // the stop itself may be the cause, so the next owner tries again
+	}
 	if !c.cfg.CanGiveUp {
 		if p := b.part(it.block.lease); p.unhandled == nil {
 			p.unhandled = &Unhandled{it.Partition(), it.first(), it.Err}
