@@ -55,7 +55,7 @@ func (w *Worker) Healthy() error {
 			w.id, ErrStalled, describe(b.Extents), age(b.Started), b.Attempts, cmp.Or(firstText(b.Err), "none"))
 	}
 	if b := s.OverLimit; b != nil {
-		refusing = fmt.Errorf("worker %d has reached the dead-letter limit, and retries the batch of %s instead (last error: %s)", w.id, describe(b.Extents), firstText(b.Err))
+		refusing = fmt.Errorf("worker %d has reached the dead-letter limit, which holds the batch of %s (last error: %s)", w.id, describe(b.Extents), firstText(b.Err))
 	}
 	if s.limiter.Err != nil {
 		limiting = fmt.Errorf("worker %d gets an error from the limiter: %w", w.id, s.limiter.Err)

@@ -38,7 +38,7 @@ func (w *Worker) report(notice core.Notice) {
 			w.log.Warn("CrashLimit is reached; running the partition's batches alone", args...)
 		}
 	case core.Convicted:
-		w.log.Error("giving up on a message that ends the process", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset)
+		w.log.Error("a message ends the process; it will be given up on without another call", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset)
 	case core.Acquitted:
 		w.log.Info("a partition that ran alone is at full speed again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.DrainTimedOut:

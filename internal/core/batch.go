@@ -65,6 +65,7 @@ type Batch struct {
 	spentAt   uint64 // see dispatcher.spenders
 	givenUp   int
 	overLimit bool // its last call left messages that only the dead-letter limit keeps
+	uncounted bool // the dead-letter limit has yet to agree to giveUp
 	cutShort  bool
 	err       error // the last failure
 }

@@ -137,9 +137,26 @@ func (c *Core) convict(b *Batch) {
 		it.Fault = Fault{Err: c.cfg.ErrCrashed, Permanent: true}
 		it.attempts = int(l.trail.Strikes)
 		b.pieces, b.giveUp, b.err = b.pieces[1:], []item{it}, it.Err
+		b.overLimit = true // until withinLimit says otherwise
+		b.uncounted = true
 		c.seat.Convict()
 		c.notify(Convicted{l.id, it.first()})
 	}
+}
+
+// withinLimit reports whether a resting batch may give up on its messages now. Those that a call
+// has failed are counted towards the dead-letter limit already. A deadly one waits here, uncalled.
+func (c *Core) withinLimit(now time.Time, b *Batch) bool {
+	if !b.uncounted {
+		return true
+	}
+	if !c.seat.GiveUp(now) {
+		c.wakeAt(now.Add(watchPeriod))
+		return false
+	}
+	b.uncounted = false
+	b.overLimit = false
+	return true
 }
 
 // mayTry reports whether a trial could begin without keeping the others waiting for long.

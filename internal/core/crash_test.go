@@ -68,6 +68,24 @@ func TestTwoDeadlyMessagesInOneBatchAreBothFound(t *testing.T) {
 	assert.Equal(t, 6, crashes)
 }
 
+func TestADeadlyMessageWaitsUncalledAtTheDeadLetterLimit(t *testing.T) {
+	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize = 1, 1 })
+	w.Flow.GiveUps, w.Flow.Per = 1, time.Hour
+	for range 3 {
+		w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
+		w.crash()
+	}
+	began := w.now
+	require.True(t, w.core.seat.GiveUp(began))
+	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 || w.now.Sub(began) > time.Minute }, nil)
+	require.Empty(t, w.steps)
+	assert.Equal(t, OverLimit, w.core.View(w.now).Leases[0].Held.Cause)
+
+	w.pass(time.Hour)
+	require.Len(t, w.steps, 1)
+	assert.Equal(t, givingUp, w.steps[0].state)
+}
+
 // onTrial returns a world in which offset 0 has begun to run alone, after as many crashes as make it hunted.
 func onTrial(t *testing.T) *world {
 	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize = 1, 1 })

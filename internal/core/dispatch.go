@@ -138,7 +138,10 @@ func (c *Core) nextResting(now time.Time, mayProbe bool) (best *Batch) {
 			continue
 		}
 		if len(b.giveUp) > 0 {
-			return b
+			if c.withinLimit(now, b) {
+				return b
+			}
+			continue
 		}
 		if l := b.first(); l != nil && (mayProbe || c.spends(b)) && c.mayCall(now, l) && (best == nil || l.before(best.first())) {
 			best = b
