@@ -82,9 +82,9 @@ func Fatal(err error) error {
 
 // A BatchError names the messages of a batch that failed, and so says that all
 // the others succeeded. The zero value is ready to use, and a nil or empty one
-// is success. It may be wrapped; but joined with an error of another kind, it
-// fails the whole batch, and so does an error that wraps a nil one. It is not
-// safe for concurrent use.
+// is success. One that names messages may be wrapped. The whole call fails if it is
+// joined with an error of another kind, or if an error wraps a nil or empty one. It is
+// not safe for concurrent use.
 type BatchError struct{ failures []namedError }
 
 type namedError struct {
@@ -141,12 +141,12 @@ var joinType = reflect.TypeOf(errors.Join(errors.ErrUnsupported))
 // flush as word that the other messages were written.
 //
 // wrapped says that err is inside an error with a meaning of its own, which
-// Permanent and errors.Join are not. A nil *BatchError there is a field that was
-// never set, and says nothing.
+// Permanent and errors.Join are not. A nil or empty *BatchError there does not
+// explain that error.
 func named(err error, wrapped bool) (failures []namedError, only bool) {
 	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
 	case *BatchError:
-		if err == nil {
+		if err.Err() == nil {
 			return nil, !wrapped
 		}
 		return err.failures, true
@@ -164,7 +164,7 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 			f.err = &throttled{f.err, err.hold}
 			failures = append(failures, f)
 		}
-		return failures, only && len(failures) > 0
+		return failures, only
 	case interface{ Unwrap() error }:
 		return named(err.Unwrap(), true)
 	case interface{ Unwrap() []error }:

@@ -169,9 +169,6 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 		}
 		return res
 	}
-	if _, bare := err.(*BatchError); !bare { //nolint:errorlint // only a wrapped one is in doubt
-		t.log.WarnOnce("the processor returned an error that wraps an empty BatchError, which counts as success; if the call failed, return the error without it", "error", err)
-	}
 	return core.Result{}
 }
 
