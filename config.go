@@ -119,6 +119,7 @@ const (
 	offsetLast  = "last"
 
 	windowPerProcessor = 32
+	defaultMaxBad      = 10
 	defaultDrain       = 20 * time.Second
 )
 

@@ -78,9 +78,9 @@ func TestValidateNamesEachFaultAndItsFix(t *testing.T) {
 func TestStartReportsAndLogsEveryFaultAtOnce(t *testing.T) {
 	var log bytes.Buffer
 	c := New(NewKafka(KafkaConfig{}), Config{Topic: "t"}, ProcessorFunc(nil), nil, WithLogger(slog.New(slog.NewTextHandler(&log, nil))),
-		WithBufferLen(-1), WithFlushInterval(5), WithBisect(0), WithDeadLetterTopic("t"), WithDeadLetter(func(context.Context, []Failure) error { return nil }))
+		WithBufferLen(-1), WithFlushInterval(5), WithBisect(-1), WithDeadLetterTopic("t"), WithDeadLetter(func(context.Context, []Failure) error { return nil }))
 	err := c.Run(context.Background())
-	for _, want := range []string{"Group is empty", "Brokers is empty", "processor is nil", "WithBufferLen is -1", "WithFlushInterval is 5ns", "WithBisect is 0", "both set", "which this consumer reads"} {
+	for _, want := range []string{"Group is empty", "Brokers is empty", "processor is nil", "WithBufferLen is -1", "WithFlushInterval is 5ns", "WithBisect is -1", "both set", "which this consumer reads"} {
 		require.ErrorContains(t, err, want)
 		assert.Contains(t, log.String(), want)
 	}

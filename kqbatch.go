@@ -116,7 +116,8 @@ type (
 )
 
 // Permanent marks err as one that a retry cannot mend, for a whole batch or for
-// one message of a BatchError. It returns nil for nil.
+// one message of a BatchError. It returns nil for nil. A call that fails so as a whole
+// is bisected, to find the messages at fault: see WithBisect.
 func Permanent(err error) error { return worker.Permanent(err) }
 
 // Throttled marks err as the sink's wish for a pause, such as a 429 with a Retry-After.
@@ -141,5 +142,6 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 	return worker.ErrorsOf(err, msgs)
 }
 
-// IsPermanent reports whether err is, or wraps, an error from Permanent.
+// IsPermanent reports whether err is, or wraps, an error from Permanent. A joined
+// error is permanent only if all its branches are.
 func IsPermanent(err error) bool { return worker.IsPermanent(err) }

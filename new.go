@@ -30,7 +30,7 @@ const (
 // New returns a consumer that has not started. It does no I/O. Whatever is wrong
 // with its arguments is reported, all at once, by Start.
 func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consumer {
-	var o options
+	o := options{maxBad: defaultMaxBad}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&o)

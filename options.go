@@ -2,6 +2,7 @@ package kqbatch
 
 import (
 	"context"
+	"math"
 	"math/rand/v2"
 	"strings"
 	"time"
@@ -128,16 +129,17 @@ func WithDeadLetterLimit(n int, per time.Duration) Option {
 	}
 }
 
-// WithBisect finds the bad messages of a batch that fails with a Permanent error
-// and names none. It runs the halves in order, and halves those that fail, until
-// the bad ones stand alone. Once it has found maxBad in a batch, a further
-// failure is an ordinary one for all that is left, so that with RetryForever a
-// broken schema stalls the consumer instead of emptying the topic into dead letters.
+// WithBisect sets the most bad messages that are looked for in one batch. Default 10.
+//
+// A call that fails with a Permanent error and names no message is run again in halves,
+// in order, until the bad messages stand alone. Once maxBad are found, a further failure is an
+// ordinary one for all that is left, so that with RetryForever a broken schema stalls the
+// consumer instead of emptying the topic into dead letters. With 0 there is no search, and
+// the error counts for every message of the call.
 func WithBisect(maxBad int) Option {
 	return func(o *options) {
-		if o.maxBad = maxBad; maxBad < 1 {
-			o.invalid.add("WithBisect is %d; want the most bad messages to isolate in a batch, 1 or more", maxBad)
-		}
+		o.maxBad = maxBad
+		o.invalid.count("WithBisect", maxBad, math.MaxInt, "no bisection")
 	}
 }
 

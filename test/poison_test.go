@@ -55,7 +55,8 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 		"named messages":      {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},
 		"a permanent one":     {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), naming(b, errSink, 2)) }, []int64{2}, []int64{1}},
 		"all named for good":  {0, func(b batch) error { return kqbatch.Permanent(naming(b, errSink, 1, 2)) }, nil, []int64{1, 2}},
-		"a permanent batch":   {0, func(batch) error { return errPoison }, nil, all},
+		"a permanent batch":   {0, func(batch) error { return errPoison }, all, nil}, // in halves
+		"not to be bisected":  {0, func(batch) error { return errPoison }, nil, all},
 		"another error too":   {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), errSink) }, all, nil},
 		"a stranger":          {0, func(batch) error { return naming(batch{{Offset: 1}}, errPoison, 1) }, all, nil},
 		"ByKey":               {kqbatch.ByKey, func(b batch) error { return naming(b, errSink, 2) }, []int64{2, 4}, nil},
@@ -71,6 +72,10 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 				calls  list[[]int64]
 				failed list[kqbatch.Failure]
 			)
+			var bisect kqbatch.Option
+			if name == "not to be bisected" {
+				bisect = kqbatch.WithBisect(0)
+			}
 			w.start(func(_ context.Context, msgs batch) error {
 				if calls.add(offsets(msgs)) > 1 {
 					return nil
@@ -79,7 +84,7 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 					return slices.Contains(tc.again, m.Offset) || slices.Contains(tc.given, m.Offset)
 				})...)
 				return tc.answer(msgs)
-			}, w.deadLetters(&failed), kqbatch.WithFlushInterval(time.Hour))
+			}, bisect, w.deadLetters(&failed), kqbatch.WithFlushInterval(time.Hour))
 			w.caughtUp()
 			assert.Equal(t, tc.again, slices.Concat(append([][]int64{nil}, calls.all()[1:]...)...))
 			assert.Equal(t, tc.given, failedOffsets(&failed))
@@ -141,6 +146,25 @@ func TestABrokenSchemaStallsInsteadOfFillingTheDeadLetters(t *testing.T) {
 	assert.Equal(t, []int64{0, 1}, failedOffsets(&failed))
 }
 
+func TestAPermanentErrorJoinedWithAnOutageIsRetried(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.MaxRetry = kqbatch.RetryForever
+	w.produce(0, 10)
+	var (
+		calls  atomic.Int32
+		failed list[kqbatch.Failure]
+	)
+	recovered := poisoned(&calls, errors.Join(errPoison, errPoison), 3)
+	w.start(func(ctx context.Context, msgs batch) error {
+		if calls.Add(1) < 30 {
+			return errors.Join(errPoison, errSink)
+		}
+		return recovered(ctx, msgs)
+	}, w.deadLetters(&failed))
+	w.caughtUp()
+	assert.Equal(t, []int64{3}, failedOffsets(&failed))
+}
+
 func TestAnOrdinaryErrorIsNeverBisected(t *testing.T) {
 	w := newWorld(t, 1)
 	w.cfg.MaxRetry = 2
@@ -178,16 +202,17 @@ func TestADeadLetterFunctionGatesTheCommitAndTheHandler(t *testing.T) {
 	assert.Equal(t, 10, handled.len())
 }
 
-// condemn fails for good. The tests that use it check the dead-letter topic themselves.
-func (w *world) condemn(err error) process {
-	return func(_ context.Context, msgs batch) error { w.settle(msgs...); return kqbatch.Permanent(err) }
+// condemn starts a consumer that fails every message for good. Each counts as settled once topic has it.
+func (w *world) condemn(err error, topic string) *member {
+	refuse := func(context.Context, batch) error { return kqbatch.Permanent(err) }
+	return w.start(refuse, kqbatch.WithBisect(0), kqbatch.WithDeadLetterTopic(topic), w.handler(new(list[kqbatch.Failure])))
 }
 
 func TestDeadLetterRecordsHaveFormatVersion1(t *testing.T) {
 	w := newWorld(t, 2)
 	topic := w.Topic(1)
 	w.send(&kgo.Record{Topic: w.cfg.Topic, Partition: 1, Key: []byte{}, Headers: []kgo.RecordHeader{{Key: "trace", Value: []byte("t")}, {Key: "nil"}}})
-	w.start(w.condemn(errors.New("x"+strings.Repeat("é", 600))), kqbatch.WithDeadLetterTopic(" "+topic))
+	w.condemn(errors.New("x"+strings.Repeat("é", 600)), " "+topic)
 	w.caughtUp()
 	records := w.Read(topic)
 	require.Len(t, records, 1)
@@ -211,7 +236,7 @@ func TestAnOversizedDeadLetterHoldsTheCommitUntilTheTopicTakesIt(t *testing.T) {
 	records := w.records(0, 10)
 	records[4].Value = noise(5000)
 	w.send(records...)
-	m := w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
+	m := w.condemn(errSink, topic)
 	w.logged("over the topic's max.message.bytes")
 	w.commitStays(4)
 	limit := "100000"
@@ -229,7 +254,7 @@ func TestADeadLetterThatFitsOnlyCompressedIsStored(t *testing.T) {
 	records[0].Value = make([]byte, 2<<20)
 	require.NoError(t, w.NewClient(kgo.ProducerBatchCompression(kgo.GzipCompression()), kgo.ProducerBatchMaxBytes(4<<20)).ProduceSync(t.Context(), records...).FirstErr())
 	w.expect(records...)
-	w.start(w.condemn(errSink), kqbatch.WithDeadLetterTopic(topic))
+	w.condemn(errSink, topic)
 	w.caughtUp()
 	stored := w.Read(topic)
 	require.Len(t, stored, 2)
@@ -242,7 +267,7 @@ func TestADeadLetterThatFailsAgainKeepsItsFirstAndNewestHeaders(t *testing.T) {
 	w.send(&kgo.Record{Topic: w.cfg.Topic, Headers: []kgo.RecordHeader{{Key: "trace"}}})
 	for round := range 5 {
 		next := w.Topic(1)
-		m := w.start(w.condemn(fmt.Errorf("round %d", round)), kqbatch.WithDeadLetterTopic(next))
+		m := w.condemn(fmt.Errorf("round %d", round), next)
 		w.caughtUp()
 		m.stop()
 		if w.cfg.Topic = next; round < 4 {
@@ -269,12 +294,11 @@ func TestAnOutageOfTheSinkAndTheDeadLetterTopicLosesNothing(t *testing.T) {
 	)
 	w.start(func(_ context.Context, msgs batch) error {
 		if !up.Load() {
-			w.settle(msgs...)
 			return errSink
 		}
 		written.add(offsets(msgs)...)
 		return nil
-	}, kqbatch.WithDeadLetterTopic(topic))
+	}, kqbatch.WithDeadLetterTopic(topic), w.handler(new(list[kqbatch.Failure])))
 	w.commitReaches(0)
 	w.holds("nothing is committed", outage, func() bool { return w.committed() == 0 })
 	up.Store(true)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -43,10 +44,19 @@ func Permanent(err error) error {
 
 func ordinary(err error) error { return &classified{err, false} }
 
-// IsPermanent reports whether err is, or wraps, an error from Permanent.
+// IsPermanent reports whether err is, or wraps, an error from Permanent. An error
+// with several branches is permanent only if all of them are.
 func IsPermanent(err error) bool {
-	var c *classified
-	return errors.As(err, &c) && c.permanent
+	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
+	case *classified:
+		return err.permanent
+	case interface{ Unwrap() error }:
+		return IsPermanent(err.Unwrap())
+	case interface{ Unwrap() []error }:
+		branches := err.Unwrap()
+		return len(branches) > 0 && !slices.ContainsFunc(branches, func(branch error) bool { return !IsPermanent(branch) })
+	}
+	return false
 }
 
 // A throttled error asks for a pause of the whole consumer. It outweighs Permanent.
