@@ -120,6 +120,10 @@ type (
 // is bisected, to find the messages at fault: see WithBisect.
 func Permanent(err error) error { return worker.Permanent(err) }
 
+// ErrNotAttempted names, in a BatchError, a message that the call has left out, for instance
+// because it follows a failed one. The message runs again, at no cost in attempts.
+var ErrNotAttempted = worker.ErrNotAttempted
+
 // Throttled marks err as the sink's wish for a pause, such as a 429 with a Retry-After.
 // No call of the Consumer starts for d, or for the usual retry pause if d is not positive,
 // and then the calls come back gradually. The messages run again, at the cost of no

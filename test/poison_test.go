@@ -93,6 +93,31 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 	}
 }
 
+func TestAMessageThatWasNotAttemptedRunsAgainAtNoCost(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.ChunkSize = 3
+	w.produce(0, 3)
+	var (
+		calls  list[[]int64]
+		pauses atomic.Int32
+		failed list[kqbatch.Failure]
+	)
+	w.start(func(_ context.Context, msgs batch) error {
+		switch calls.add(offsets(msgs)) {
+		case 1:
+			w.settle(msgs[0])
+			return kqbatch.Permanent(naming(msgs, kqbatch.ErrNotAttempted, 1, 2))
+		case 2:
+			return naming(msgs, kqbatch.ErrNotAttempted, 1, 2)
+		}
+		return errSink
+	}, w.deadLetters(&failed), kqbatch.WithBackoff(func(int, error) time.Duration { pauses.Add(1); return 0 }))
+	w.caughtUp()
+	assert.Equal(t, [][]int64{{0, 1, 2}, {1, 2}, {1, 2}}, calls.all())
+	assert.EqualValues(t, 1, pauses.Load(), "only after the call that did nothing")
+	assert.Equal(t, 1, failed.all()[0].Attempts)
+}
+
 // poisoned fails any batch that has one of the offsets, and names none.
 func poisoned(calls *atomic.Int32, err error, bad ...int64) process {
 	return func(_ context.Context, msgs batch) error {

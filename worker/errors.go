@@ -50,6 +50,8 @@ func IsPermanent(err error) bool {
 	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
 	case *classified:
 		return err.permanent
+	case *BatchError:
+		return IsPermanent(errors.Join(slices.DeleteFunc(err.Unwrap(), notAttempted)...))
 	case interface{ Unwrap() error }:
 		return IsPermanent(err.Unwrap())
 	case interface{ Unwrap() []error }:
@@ -58,6 +60,11 @@ func IsPermanent(err error) bool {
 	}
 	return false
 }
+
+// ErrNotAttempted names a message that a call has left out. It outweighs Permanent.
+var ErrNotAttempted = errors.New("the message was not attempted")
+
+func notAttempted(err error) bool { return errors.Is(err, ErrNotAttempted) }
 
 // A throttled error asks for a pause of the whole consumer. It outweighs Permanent.
 type throttled struct {
@@ -88,6 +95,11 @@ func Fatal(err error) error {
 		err = errors.New("a nil error was marked Fatal")
 	}
 	return &fatal{err}
+}
+
+// Steers reports whether err is Throttled or Fatal, and so concerns the whole consumer.
+func Steers(err error) bool {
+	return errors.As(err, new(*throttled)) || errors.As(err, new(*fatal))
 }
 
 // A BatchError names the messages of a batch that failed, and so says that all
@@ -128,8 +140,12 @@ func (e *BatchError) Error() string {
 	if e == nil || len(e.failures) == 0 {
 		return "no message failed"
 	}
-	f := e.failures[0]
-	return fmt.Sprintf("%d of the batch's messages failed, the first at %s/%d offset %d: %v", len(e.failures), f.topic, f.partition, f.offset, f.err)
+	failed := slices.DeleteFunc(slices.Clone(e.failures), func(f namedError) bool { return notAttempted(f.err) })
+	if len(failed) == 0 {
+		return fmt.Sprintf("%d of the batch's messages were not attempted", len(e.failures))
+	}
+	f := failed[0]
+	return fmt.Sprintf("%d of the batch's messages failed, the first at %s/%d offset %d: %v", len(failed), f.topic, f.partition, f.offset, f.err)
 }
 
 // Unwrap returns the errors that were added, in order.
@@ -230,7 +246,10 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 // Those of a nil pointer in an error often do panic.
 func probed(err error) error {
 	if err != nil {
-		_, _ = named(err, false)
+		failures, _ := named(err, false)
+		for _, f := range failures {
+			_ = f.err.Error()
+		}
 		_, _ = IsPermanent(err), err.Error()
 	}
 	return err

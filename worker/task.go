@@ -173,8 +173,13 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 }
 
 func faultOf(err error) core.Fault {
-	_, throttled := errors.AsType[*throttled](err)
-	return core.Fault{Err: err, Permanent: !throttled && IsPermanent(err), Throttled: throttled}
+	switch {
+	case errors.As(err, new(*throttled)):
+		return core.Fault{Err: err, Throttled: true}
+	case notAttempted(err) && !errors.As(err, new(*BatchError)): // there, it is about some messages only
+		return core.Fault{Err: err, NotAttempted: true}
+	}
+	return core.Fault{Err: err, Permanent: IsPermanent(err)}
 }
 
 func (w *Worker) backoff(b core.Backoff) event {

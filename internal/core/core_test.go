@@ -61,13 +61,16 @@ func (w *world) play(choice uint32) {
 		}
 	case what < 45 && len(w.steps) > 0:
 		passing, permanent := Fault{Err: errSink}, Fault{Err: errSink, Permanent: true}
+		leftOut := Fault{Err: errSink, NotAttempted: true}
 		results := []Result{{}, {}, {}, {}, {Fault: passing}, {Fault: permanent}, {Fault: passing, Panicked: true}, {NotCalled: true}, throttling}
 		i := which % len(w.steps)
 		if res := int(bits % 11); res < len(results) && (w.steps[i].state == calling || res < 5) {
 			w.answer(i, results[res], nil)
 			break
 		}
-		w.answer(i, Result{}, func(k int, _ message) Fault { return []Fault{{}, {}, passing, permanent}[bits>>(4+2*k)&3] })
+		w.answer(i, Result{}, func(k int, _ message) Fault {
+			return []Fault{{}, {}, {}, {}, passing, passing, permanent, leftOut}[bits>>(4+3*k)&7]
+		})
 	case what < 52:
 		w.acknowledge(0)
 	case what < 54:

@@ -13,10 +13,15 @@ type Fault struct {
 	Err       error
 	Permanent bool
 	Throttled bool // it costs no attempt, and the hold is its pause
+	// NotAttempted says that the call left the message out. That costs no attempt either.
+	NotAttempted bool
 }
 
+// refused reports whether the message was tried and has failed.
+func (f Fault) refused() bool { return f.Err != nil && !f.Throttled && !f.NotAttempted }
+
 // ordinary reports whether f is a failure that may pass, and counts as an attempt.
-func (f Fault) ordinary() bool { return f.Err != nil && !f.Permanent && !f.Throttled }
+func (f Fault) ordinary() bool { return f.refused() && !f.Permanent }
 
 // A Result is what a call came to. The zero value is success.
 type Result struct {
@@ -57,9 +62,14 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 	c.itemize(b)
 	piece := b.pieces[0]
 	for i := range piece {
-		b.part(piece[i].block.lease).unhandled = nil
-		if piece[i].attempts, piece[i].Fault = piece[i].attempts+1, res.Fault; res.Each != nil {
-			piece[i].Fault = res.Each[i]
+		it := &piece[i]
+		b.part(it.block.lease).unhandled = nil
+		it.Fault = res.Fault
+		if res.Each != nil {
+			it.Fault = res.Each[i]
+		}
+		if !it.NotAttempted {
+			it.attempts++
 		}
 	}
 	if res.Err != nil {
@@ -142,7 +152,7 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		if it.Err != nil {
 			failed[id] = id.lane != 0
 		}
-		if it.Err != nil && !it.Throttled {
+		if it.refused() {
 			it.failures += count(counts)
 			hopeless = it.Permanent || c.cfg.MaxRetry >= 0 && it.failures > c.cfg.MaxRetry
 			if hopeless && !unsolved[id] {
@@ -162,6 +172,10 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		default:
 			b.runs = append(b.runs, it.Run)
 		}
+	}
+	stalled := len(again) == len(piece) && !slices.ContainsFunc(piece, func(it item) bool { return it.refused() || it.Throttled })
+	if stalled { // the call only left messages out, and would do so again at once
+		b.retry = b.attempts
 	}
 	if len(again) > 0 {
 		b.putBack(again)
