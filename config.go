@@ -26,8 +26,8 @@ type Config struct {
 	// default, "last". Partitions and topics that are created later are read from
 	// their beginning.
 	Offset string
-	// ReadCommitted hides the messages of aborted and open transactions.
-	ReadCommitted bool
+	// ReadUncommitted also delivers the messages of aborted and open transactions.
+	ReadUncommitted bool `json:",omitempty"`
 	// StopAtEnd stops the consumer, and has Run return nil, once the group has committed
 	// every partition of its topics up to the end that it had at Start.
 	StopAtEnd bool `json:",omitempty"`

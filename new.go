@@ -92,7 +92,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
 			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
 			Memory:        &record.Memory{Recycle: cfg.ReuseBuffers, Large: min(cfg.BufferBytes/2, math.MaxInt/maxWorkers) * cfg.Workers},
-			ReadCommitted: cfg.ReadCommitted, Rack: brokers.Rack, FromFirst: cfg.Offset == offsetFirst,
+			ReadCommitted: !cfg.ReadUncommitted, Rack: brokers.Rack, FromFirst: cfg.Offset == offsetFirst,
 		},
 	}
 	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once

@@ -104,8 +104,8 @@ func (c *Consumer) SeekTime(ctx context.Context, t time.Time) error {
 		return errors.New("kqbatch: cannot seek: this consumer owns no partition")
 	}
 	// The ends come first, so that what is written meanwhile is not passed over.
-	targets, endErr := c.listOffsets(ctx, owned, cluster.LogEnd, c.cfg.ReadCommitted)
-	found, err := c.listOffsets(ctx, owned, max(t.UnixMilli(), 0), c.cfg.ReadCommitted)
+	targets, endErr := c.listOffsets(ctx, owned, cluster.LogEnd, !c.cfg.ReadUncommitted)
+	found, err := c.listOffsets(ctx, owned, max(t.UnixMilli(), 0), !c.cfg.ReadUncommitted)
 	if err := cmp.Or(endErr, err); err != nil {
 		return err
 	}

@@ -32,9 +32,9 @@ var codecs = map[string]struct {
 // agreesWithFranz consumes partition 0 from an offset, and compares every field
 // of every message with what franz-go reads.
 func (w *world) agreesWithFranz(from int64) (m *member, count int) {
-	isolation := kgo.ReadUncommitted()
-	if w.cfg.ReadCommitted {
-		isolation = kgo.ReadCommitted()
+	isolation := kgo.ReadCommitted()
+	if w.cfg.ReadUncommitted {
+		isolation = kgo.ReadUncommitted()
 	}
 	var want batch
 	for _, r := range w.Read(w.cfg.Topic, kgo.FetchIsolationLevel(isolation)) {
@@ -123,7 +123,7 @@ func TestDecodingAgreesWithFranzGoOnJavasProducer(t *testing.T) {
 	require.NoError(t, err)
 	out, err := java.CombinedOutput()
 	require.NoError(t, err, "%s", out)
-	w.cfg.ReadCommitted, w.cfg.MaxBytes = true, 100_000
+	w.cfg.MaxBytes = 100_000
 	_, count := w.agreesWithFranz(0)
 	assert.Equal(t, 5*400, count)
 }
@@ -136,10 +136,10 @@ func (w *world) transact(client *kgo.Client, n int, end kgo.TransactionEndTry) {
 }
 
 func TestTransactionsAndTheirMarkers(t *testing.T) {
-	for readCommitted, want := range map[bool]int{true: 20, false: 30} {
-		t.Run(fmt.Sprint("ReadCommitted=", readCommitted), func(t *testing.T) {
+	for uncommitted, want := range map[bool]int{false: 20, true: 30} {
+		t.Run(fmt.Sprint("ReadUncommitted=", uncommitted), func(t *testing.T) {
 			w := newWorld(t, 1)
-			w.cfg.ReadCommitted = readCommitted
+			w.cfg.ReadUncommitted = uncommitted
 			client := w.NewClient(kgo.TransactionalID(rig.Name()))
 			for _, end := range []kgo.TransactionEndTry{kgo.TryCommit, kgo.TryAbort, kgo.TryCommit} {
 				w.transact(client, 10, end)
@@ -148,7 +148,7 @@ func TestTransactionsAndTheirMarkers(t *testing.T) {
 			_, count := w.agreesWithFranz(0)
 			assert.Equal(t, want, count)
 
-			if readCommitted { // a fetch with nothing to deliver moves the commit too
+			if !uncommitted { // a fetch with nothing to deliver moves the commit too
 				w.transact(client, 10, kgo.TryAbort)
 				w.commitReaches(44)
 			}
@@ -158,7 +158,7 @@ func TestTransactionsAndTheirMarkers(t *testing.T) {
 
 func TestInterleavedTransactionsOverSmallFetches(t *testing.T) {
 	w := newWorld(t, 1)
-	if w.cfg.ReadCommitted = true; rig.Real() { // kfake omits the aborted list from a response that reaches MaxBytes
+	if rig.Real() { // kfake omits the aborted list from a response that reaches MaxBytes
 		w.cfg.MaxBytes = 300
 	}
 	clients := []*kgo.Client{w.NewClient(kgo.TransactionalID(rig.Name())), w.NewClient(kgo.TransactionalID(rig.Name()))}

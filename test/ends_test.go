@@ -28,7 +28,7 @@ func TestStopAtEnd(t *testing.T) {
 	for name, prepare := range map[string]func(*world){
 		"an empty topic":               func(*world) {},
 		"a trailing marker":            func(w *world) { transact(w, 0) },
-		"an open transaction":          func(w *world) { w.cfg.ReadCommitted = true; w.produce(1, 25); transact(w, 1) },
+		"an open transaction":          func(w *world) { w.produce(1, 25); transact(w, 1) },
 		"more workers than partitions": func(w *world) { w.cfg.Workers = 5; w.produce(0, 300); w.produce(1, 300) },
 		"default mode":                 func(w *world) { w.cfg.OrderedCommit = false; w.produce(0, 300) },
 		"a producer that goes on":      func(w *world) { w.produce(0, 300); w.load(2) },
@@ -38,7 +38,7 @@ func TestStopAtEnd(t *testing.T) {
 			w.cfg.StopAtEnd = true
 			prepare(w)
 			ends := w.Ends(w.cfg.Topic)
-			if w.cfg.ReadCommitted {
+			if name == "an open transaction" {
 				ends[1] = 25
 			}
 			m := w.consumer(func(context.Context, batch) error { time.Sleep(30 * time.Millisecond); return nil })

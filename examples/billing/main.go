@@ -67,7 +67,7 @@ func main() {
 // run lets the test put something else in the sink's place.
 func run(ctx context.Context, processor func(*kqpg.Sink, *pgxpool.Pool) kqbatch.BatchProcessor) error {
 	cfg := kqbatch.Config{
-		Topic: "charges", Group: "billing", Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative, ReadCommitted: true,
+		Topic: "charges", Group: "billing", Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative,
 		Workers: 1, Processors: 8, MaxRetry: kqbatch.RetryForever, ProcessTimeout: 15 * time.Second,
 	}
 	poolCfg, err := pgxpool.ParseConfig(os.Getenv("DATABASE_URL"))

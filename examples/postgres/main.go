@@ -22,7 +22,7 @@ import (
 func main() {
 	brokers := flag.String("brokers", "localhost:9092", "comma-separated brokers")
 	cfg := kqbatch.Config{
-		Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative, Ordering: kqbatch.ByKey, ReadCommitted: true,
+		Offset: "first", OrderedCommit: true, Rebalance: kqbatch.Cooperative, Ordering: kqbatch.ByKey,
 		Workers: 1, Processors: 8, MaxRetry: kqbatch.RetryForever, ProcessTimeout: 15 * time.Second,
 	}
 	flag.StringVar(&cfg.Topic, "topic", "accounts", "topic to read; dead letters go to TOPIC.dead")

@@ -97,7 +97,7 @@ func drawPlan(t *rapid.T) plan {
 		Compressed: rapid.Bool().Draw(t, "compressed"),
 	}
 	p.Config = kqbatch.Config{
-		Topic: topic, Group: "g", ReadCommitted: true, SessionTimeout: session, DrainTimeout: drain,
+		Topic: topic, Group: "g", SessionTimeout: session, DrainTimeout: drain,
 		OrderedCommit: p.Mode == "ordered", ManualCommit: p.Mode == "clamped",
 		Offset:       rapid.SampledFrom([]string{"first", "last"}).Draw(t, "offset"),
 		Workers:      rapid.IntRange(1, 2).Draw(t, "workers"),
