@@ -89,9 +89,12 @@ type Config struct {
 	// ErrorConcurrency is the number of error-handler calls at once for one
 	// batch. Zero is one at a time, in order; DefaultConfig has 10.
 	ErrorConcurrency int
+	// DeadLetterTopic, if set, stores the messages that are given up on, as WithDeadLetterTopic
+	// does. That option replaces it.
+	DeadLetterTopic string `json:",omitempty"`
 	// CrashLimit, if set, is the number of crashes in a row after which the consumer runs
 	// its batches alone, and then their messages, to find one that ends the process. That
-	// one is given up on. It needs WithDeadLetter or WithDeadLetterTopic.
+	// one is given up on. It needs a dead-letter topic, or WithDeadLetter.
 	CrashLimit int `json:",omitempty"`
 
 	// BufferBytes bounds each worker's memory for unsettled messages. One record
@@ -137,13 +140,13 @@ func DefaultConfig() Config {
 func (c Config) clamped() bool { return c.ManualCommit && !c.OrderedCommit }
 
 // matcher returns what tells the topics of TopicPattern.
-func (c Config) matcher(except string) func(topic string) bool {
+func (c Config) matcher() func(topic string) bool {
 	pattern, err := regexp.Compile(c.TopicPattern)
 	if err != nil { // Start reports it
 		return func(string) bool { return false }
 	}
 	pattern.Longest()
-	return func(topic string) bool { return topic != except && pattern.FindString(topic) == topic }
+	return func(topic string) bool { return topic != c.DeadLetterTopic && pattern.FindString(topic) == topic }
 }
 
 // resolved returns c tidied, with its defaults, and with every topic in Topics.
@@ -156,6 +159,7 @@ func (c Config) resolved() Config {
 	slices.Sort(topics)
 	c.Topics = slices.DeleteFunc(slices.Compact(topics), func(t string) bool { return t == "" })
 	c.Group, c.InstanceID, c.TopicPattern = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID), strings.TrimSpace(c.TopicPattern)
+	c.DeadLetterTopic = strings.TrimSpace(c.DeadLetterTopic)
 	c.Offset = cmp.Or(strings.ToLower(strings.TrimSpace(c.Offset)), d.Offset)
 
 	c.Workers = cmp.Or(c.Workers, d.Workers)

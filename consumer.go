@@ -10,7 +10,6 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/logs"
-	"github.com/kqbatch/kqbatch/internal/produce"
 	"github.com/kqbatch/kqbatch/internal/standin"
 	"github.com/kqbatch/kqbatch/worker"
 )
@@ -26,7 +25,7 @@ type Consumer struct {
 
 	client      *cluster.Client
 	gate        *flow.Gate
-	deadLetters *produce.Sender
+	deadLetters *deadLetterTopic
 	members     []standin.Member
 	workers     []*worker.Worker
 
@@ -161,7 +160,7 @@ func (c *Consumer) end(err error) {
 		}
 		c.client.Close()
 		if c.deadLetters != nil {
-			c.deadLetters.Close()
+			c.deadLetters.sender.Close()
 		}
 	})
 	if !first {

@@ -40,8 +40,10 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	if o.logger == nil || o.logger == (*slog.Logger)(nil) {
 		o.logger = slog.Default()
 	}
-	c := &Consumer{cfg: cfg.resolved(), warnings: cfg.warnings(&o), done: make(chan struct{})}
-	matches := c.cfg.matcher(o.deadLetterTopic)
+	warnings := cfg.warnings(&o)
+	cfg.DeadLetterTopic = cmp.Or(o.deadLetterTopic, cfg.DeadLetterTopic)
+	c := &Consumer{cfg: cfg.resolved(), warnings: warnings, done: make(chan struct{})}
+	matches := c.cfg.matcher()
 	c.reads = func(topic string) bool { return slices.Contains(c.cfg.Topics, topic) || matches(topic) }
 	if c.log = logs.New(o.logger).With("group", c.cfg.Group); cfg.Name != "" {
 		c.log = c.log.With("name", cfg.Name)
@@ -52,19 +54,27 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	if isNil(processor) {
 		invalid.add("the processor is nil; want a BatchProcessor, such as a ProcessorFunc")
 	}
-	if o.deadLetter != nil && o.deadLetterTopic != "" {
-		invalid.add("WithDeadLetter and WithDeadLetterTopic are both set; want one of them")
+	if o.deadLetter != nil && c.cfg.DeadLetterTopic != "" {
+		invalid.add("WithDeadLetter and a dead-letter topic are both set; want one of them")
 	}
-	if cfg.CrashLimit > 0 && o.deadLetter == nil && o.deadLetterTopic == "" {
+	if cfg.CrashLimit > 0 && o.deadLetter == nil && c.cfg.DeadLetterTopic == "" {
 		invalid.add("CrashLimit is set with nowhere to keep the message that it finds; want WithDeadLetterTopic or WithDeadLetter too")
-	}
-	if slices.Contains(c.cfg.Topics, o.deadLetterTopic) {
-		invalid.add("WithDeadLetterTopic is %q, which this consumer reads; want another topic", o.deadLetterTopic)
 	}
 	if c.invalid = invalid.err(); c.invalid == nil {
 		c.build(brokers, processor, &o)
 	}
 	return c
+}
+
+// deadLetterFunc returns the worker's dead-letter function, or nil.
+func (c *Consumer) deadLetterFunc(o *options) func(context.Context, []Failure) ([]int, error) {
+	switch {
+	case o.deadLetter != nil:
+		return func(ctx context.Context, failures []Failure) ([]int, error) { return nil, o.deadLetter(ctx, failures) }
+	case c.deadLetters != nil:
+		return c.deadLetters.store
+	}
+	return nil
 }
 
 // build turns a valid configuration into workers and their group members.
@@ -79,8 +89,8 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	if cfg.TopicPattern != "" {
 		c.client.Discover(c.reads)
 	}
-	if o.deadLetterTopic != "" {
-		c.deadLetters = produce.NewSender(brokers, o.deadLetterTopic)
+	if topic := cfg.DeadLetterTopic; topic != "" {
+		c.deadLetters = &deadLetterTopic{name: topic, client: c.client, sender: produce.NewSender(brokers, topic), named: cfg.Topics}
 	}
 	membership := group.Config{
 		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished || cfg.CrashLimit > 0,

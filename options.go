@@ -107,14 +107,15 @@ func WithDeadLetter(store func(context.Context, []Failure) error) Option {
 }
 
 // WithDeadLetterTopic is WithDeadLetter for a topic on the same cluster. Each
-// record has the original key, value and headers, followed by the headers
-// kqbatch-dlq-version, -topic, -partition, -offset, -error, -attempts and -time. A
-// record that the topic refuses, as too large even with gzip for one, is retried and
-// holds its partition's commit until the topic takes it.
+// record has the original key, value and headers, followed by headers
+// that say where it was read and why it failed: see docs/failures.md. While the topic is
+// compacted, or refuses a record as too large, the commit waits.
 func WithDeadLetterTopic(topic string) Option {
 	return func(o *options) {
 		o.deadLetterTopic = strings.TrimSpace(topic)
-		o.invalid.topic("WithDeadLetterTopic", o.deadLetterTopic)
+		if o.deadLetterTopic == "" {
+			o.invalid.add("WithDeadLetterTopic is empty; want the name of a topic")
+		}
 	}
 }
 

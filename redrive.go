@@ -2,94 +2,97 @@ package kqbatch
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
+	"sync/atomic"
 
 	"github.com/segmentio/kafka-go"
 )
 
 // Redrive returns a processor for a dead-letter topic, which shows each record to p as the
-// message that it was: with its first topic, partition, offset, time and headers. p
-// answers as it always does. A letter that was stored twice comes twice, and a call's
-// messages are in the order in which they failed, not in that of their offsets.
+// message that it was: with its first topic, partition, offset, time and headers, and the
+// same from SourceOf. p answers as it always does.
 //
-// A letter that has no kqbatch-dlq-time keeps the time of its failure. A record that is
-// no dead letter fails permanently, and p does not see it.
-func Redrive(p BatchProcessor) BatchProcessor {
+// With groups, p gets only the letters that those consumer groups gave up on. With none, letters of
+// two groups are Fatal, because one group's failure may be what the other has already written. A letter
+// that names no group, as earlier releases wrote them, is always passed on.
+//
+// A letter that was stored twice comes twice, in separate calls. A call's messages are in the
+// order in which they failed, not in that of their offsets. A letter that has no kqbatch-dlq-time
+// keeps the time of its failure. A record that is no dead letter fails permanently, and p does not see it.
+func Redrive(p BatchProcessor, groups ...string) BatchProcessor {
 	if isNil(p) {
 		return nil // for Start to report
 	}
-	return ProcessorFunc(func(ctx context.Context, letters []kafka.Message) error {
-		var (
-			failed      BatchError
-			taken, msgs []kafka.Message
-		)
-		for _, letter := range letters {
-			if m, err := restore(letter); err != nil {
-				failed.Add(letter, Permanent(fmt.Errorf("the record is no dead letter: %w", err)))
-			} else {
-				taken, msgs = append(taken, letter), append(msgs, m)
-			}
+	r := &redriver{processor: p}
+	for _, group := range groups {
+		if group = strings.TrimSpace(group); group != "" {
+			r.groups = append(r.groups, group)
 		}
-		if len(msgs) == 0 {
-			return &failed
-		}
-		return merge(&failed, p.ProcessBatch(ctx, slices.Clone(msgs)), msgs, taken)
-	})
+	}
+	return r
 }
 
-// merge returns an adapter's answer, given its own failures and the answer of what it has
-// called with shown, which stand for the messages of its own call.
-func merge(failed *BatchError, err error, shown, own []kafka.Message) error {
-	each, named := ErrorsOf(err, shown)
-	if !named {
-		if errors.As(err, new(*BatchError)) { // the consumer must not read it as an answer for own
-			return errors.Join(errors.New("the BatchError does not account for the messages that were passed on"), err)
+type redriver struct {
+	processor  BatchProcessor
+	groups     []string
+	firstGroup atomic.Pointer[string] // that a letter has named
+}
+
+func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) error {
+	var r relay[letter]
+	seen := map[place]bool{}
+	err := r.convert(ctx, records, func(stored kafka.Message) (letter, error) {
+		l, err := decodeLetter(stored)
+		if err != nil {
+			return l, Permanent(fmt.Errorf("the record is no dead letter: %w", err))
 		}
+		if err := d.checkGroup(l.group); err != nil {
+			return l, err
+		}
+		if seen[placeOf(l.message)] { // a BatchError could not tell the two apart
+			return l, ErrNotAttempted
+		}
+		seen[placeOf(l.message)] = true
+		return l, nil
+	})
+	if err != nil {
 		return err
 	}
-	for i, err := range each {
-		failed.Add(own[i], err)
+	if len(r.values) == 0 {
+		return r.failed.Err()
 	}
-	return failed.Err()
+	msgs := make([]kafka.Message, len(r.values))
+	letters := make(map[place]letter, len(r.values))
+	for i, l := range r.values {
+		msgs[i] = l.message
+		letters[placeOf(l.message)] = l
+	}
+	ctx = context.WithValue(ctx, lettersKey{}, letters)
+	return r.answer(d.processor.ProcessBatch(ctx, slices.Clone(msgs)), msgs)
 }
 
-// A letterPlace is where a message that Redrive has restored was really read. It travels
-// in the message's WriterData, for SourceOf.
-type letterPlace struct {
-	topic     string
-	partition int
-	offset    int64
+// checkGroup returns nil if the letters of group are to be passed on.
+func (d *redriver) checkGroup(group string) error {
+	switch {
+	case group == "", slices.Contains(d.groups, group):
+		return nil
+	case len(d.groups) > 0:
+		return errNotWanted
+	}
+	d.firstGroup.CompareAndSwap(nil, &group)
+	if first := *d.firstGroup.Load(); first != group {
+		return Fatal(fmt.Errorf("the topic has dead letters of the groups %.100q and %.100q; tell Redrive whose to pass on", first, group))
+	}
+	return nil
 }
 
-// restore reads the first set of our headers, which is that of the first failure.
-func restore(letter kafka.Message) (kafka.Message, error) {
-	m, fields := letter, map[string]string{}
-	m.Headers, m.HighWaterMark, m.WriterData = nil, 0, letterPlace{letter.Topic, letter.Partition, letter.Offset}
-	for _, h := range withFirstFailure(letter.Headers) {
-		if name, ours := strings.CutPrefix(h.Key, headerPrefix); ours {
-			fields[name] = string(h.Value)
-		} else {
-			m.Headers = append(m.Headers, h)
-		}
-	}
-	partition, partitionErr := strconv.ParseUint(fields["partition"], 10, 31)
-	offset, offsetErr := strconv.ParseUint(fields["offset"], 10, 63)
-	switch version, marked := fields["version"]; {
-	case !marked:
-		return m, errors.New("it has no header " + headerPrefix + "version")
-	case version != "1":
-		return m, fmt.Errorf("its format version is %.20q, and this release reads 1", version)
-	case fields["topic"] == "" || partitionErr != nil || offsetErr != nil:
-		return m, errors.New("its headers name no topic, partition and offset")
-	}
-	m.Topic, m.Partition, m.Offset = fields["topic"], int(partition), int64(offset)
-	if millis, err := strconv.ParseInt(fields["time"], 10, 64); err == nil {
-		m.Time = time.UnixMilli(millis).UTC()
-	}
-	return m, nil
+type lettersKey struct{}
+
+// lettersOf returns the letters of a call that Redrive has made, by the first place of their
+// messages. It is nil for any other call.
+func lettersOf(ctx context.Context) map[place]letter {
+	letters, _ := ctx.Value(lettersKey{}).(map[place]letter)
+	return letters
 }

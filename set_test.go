@@ -93,7 +93,7 @@ func TestAnIntervalThatLooksLikeMillisecondsIsWarnedOf(t *testing.T) {
 }
 
 func TestAPatternMatchesWholeNames(t *testing.T) {
-	matches := Config{TopicPattern: `a|ab|events\..*`}.matcher("events.dead")
+	matches := Config{TopicPattern: `a|ab|events\..*`, DeadLetterTopic: "events.dead"}.matcher()
 	for topic, want := range map[string]bool{"a": true, "ab": true, "abc": false, "events.x": true, "my.events.x": false, "events.dead": false} {
 		assert.Equal(t, want, matches(topic), topic)
 	}

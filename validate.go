@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -38,6 +39,12 @@ func (c Config) faults() (f faults) {
 		} else {
 			f.topic("an entry of Topics", topic)
 		}
+	}
+	if r.DeadLetterTopic != "" {
+		f.topic("DeadLetterTopic", r.DeadLetterTopic)
+	}
+	if slices.Contains(r.Topics, r.DeadLetterTopic) {
+		f.add("DeadLetterTopic is %q, which this consumer reads; want another topic", r.DeadLetterTopic)
 	}
 	if f.name("Group", r.Group); r.Group == "" {
 		f.add("Group is empty; want the name of the consumer group")
@@ -89,6 +96,9 @@ func (c Config) faults() (f faults) {
 func (c Config) warnings(o *options) (warnings []string) {
 	if c.clamped() && c.Processors > 1 {
 		warnings = append(warnings, "ManualCommit runs one batch at a time, so Processors is clamped to 1; set OrderedCommit to use them all")
+	}
+	if set := strings.TrimSpace(c.DeadLetterTopic); set != "" && o.deadLetterTopic != "" && set != o.deadLetterTopic {
+		warnings = append(warnings, fmt.Sprintf("DeadLetterTopic is %.60q, and WithDeadLetterTopic replaces it with %q", set, o.deadLetterTopic))
 	}
 	const likeMillis = "%s is %d seconds; if milliseconds were meant, use %s"
 	if c.FlushInterval >= 100 && o.flushInterval == 0 {

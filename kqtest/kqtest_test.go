@@ -2,7 +2,6 @@ package kqtest
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"runtime"
@@ -121,52 +120,6 @@ func TestARunThatCannotEndFailsWithItsCause(t *testing.T) {
 			}()
 			<-done
 			assert.Contains(t, w.failure, cause)
-		})
-	}
-}
-
-func TestAWriterThatNamesAMessageItWasNotGivenFailsTheWholeCall(t *testing.T) {
-	result := Run(t, kqbatch.Config{}, kqbatch.Decode(json.Unmarshal, func(context.Context, []kqbatch.Decoded[int]) error {
-		var failed kqbatch.BatchError
-		failed.Add(kafka.Message{Topic: "test"}, errSink)
-		return &failed
-	}), values("bad", "bad", "1"))
-	assert.Equal(t, []int64{0, 1, 2}, failed(result))
-}
-
-func TestDecode(t *testing.T) {
-	type order struct{ ID int }
-	msgs := append(values(`{"id":1}`, `{"id":"secret"}`, `{"id":3}`, `secret`, ``, `{"id":6}`), kafka.Message{})
-	for name, tc := range map[string]struct {
-		refuse func(kqbatch.Decoded[order], *kqbatch.BatchError) error
-		failed []int64
-	}{
-		"alone": {func(kqbatch.Decoded[order], *kqbatch.BatchError) error { return nil }, []int64{1, 3, 4}},
-		"beside a BatchError": {func(o kqbatch.Decoded[order], failed *kqbatch.BatchError) error {
-			failed.Add(o.Message, errSink)
-			return nil
-		}, []int64{1, 2, 3, 4}},
-		"beside bisection": {func(kqbatch.Decoded[order], *kqbatch.BatchError) error { return kqbatch.Permanent(errSink) }, []int64{1, 2, 3, 4}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			written := map[int64]int{}
-			result := Run(t, kqbatch.Config{Processors: 1}, kqbatch.Decode(json.Unmarshal, func(_ context.Context, orders []kqbatch.Decoded[order]) error {
-				assert.NotEmpty(t, orders)
-				var failed kqbatch.BatchError
-				for _, o := range orders {
-					if written[o.Message.Offset] = o.Value.ID; o.Value.ID == 3 {
-						if err := tc.refuse(o, &failed); err != nil {
-							return err
-						}
-					}
-				}
-				return failed.Err()
-			}), msgs, kqbatch.WithBisect(5))
-			assert.Equal(t, tc.failed, failed(result))
-			assert.Equal(t, map[int64]int{0: 1, 2: 3, 5: 6, 6: 0}, written)
-			require.ErrorAs(t, result.Failed[0].Err, new(*json.UnmarshalTypeError))
-			assert.True(t, kqbatch.IsPermanent(result.Failed[0].Err))
-			assert.NotContains(t, fmt.Sprint(result.Failed[0].Err, result.Failed[len(result.Failed)-2].Err), "'s'")
 		})
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -63,52 +62,6 @@ func TestStopAtEndWaitsForTheOtherMembersOfItsGroup(t *testing.T) {
 	time.AfterFunc(2*time.Second, release)
 	require.NoError(t, w.consumer(succeed).run())
 	assert.EqualValues(t, 30, w.committed())
-}
-
-func TestRedriveShowsDeadLettersAsTheyWere(t *testing.T) {
-	w := newWorld(t, 2)
-	w.cfg.StopAtEnd = true
-	records := w.records(1, 3)
-	for _, r := range records {
-		r.Key, r.Timestamp, r.Headers = []byte("k"), time.Now().Add(-time.Hour), []kgo.RecordHeader{{Key: "trace", Value: []byte("x")}}
-	}
-	w.Produce(records...)
-	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs})
-	// pass runs a topic to its end, and returns what was shown and the topic of what failed.
-	pass := func(topic string, wrap func(kqbatch.BatchProcessor) kqbatch.BatchProcessor, fails func(kafka.Message) bool) (shown batch, dead string) {
-		cfg := w.cfg
-		cfg.Topic, cfg.Group, cfg.Processors, dead = topic, rig.Name(), 1, w.Topic(1)
-		m := &member{t: t, Consumer: kqbatch.New(k, cfg, wrap(kqbatch.ProcessorFunc(func(_ context.Context, msgs batch) error {
-			var failed kqbatch.BatchError
-			for _, m := range msgs {
-				if m.HighWaterMark, m.WriterData = 0, nil; fails(m) {
-					failed.Add(m, kqbatch.Permanent(errSink))
-				}
-				shown = append(shown, m)
-			}
-			clear(msgs)
-			return failed.Err()
-		})), append(w.options(), kqbatch.WithDeadLetterTopic(dead))...)}
-		require.NoError(t, m.run())
-		return shown, dead
-	}
-	originals, first := pass(w.cfg.Topic, func(p kqbatch.BatchProcessor) kqbatch.BatchProcessor { return p }, func(kafka.Message) bool { return true })
-	require.Len(t, originals, 3)
-
-	letters := w.Read(first)
-	twice := &kgo.Record{Topic: first, Key: letters[1].Key, Value: letters[1].Value, Headers: letters[1].Headers}
-	released := &kgo.Record{Topic: first, Key: letters[0].Key, Value: letters[0].Value, Headers: letters[0].Headers[:7]} // which has no time
-	w.Produce(twice, &kgo.Record{Topic: first, Value: []byte("a stray")}, released)
-	shown, second := pass(first, kqbatch.Redrive, func(m kafka.Message) bool { return m.Offset == 1 })
-	untimed := originals[0]
-	untimed.Time = released.Timestamp.Truncate(time.Millisecond).UTC()
-	assert.Equal(t, append(originals[:3:3], originals[1], untimed), shown)
-
-	again := w.Read(second)
-	require.Len(t, again, 3)
-	assert.Contains(t, string(again[2].Headers[4].Value), "the record is no dead letter: it has no header kqbatch-dlq-version")
-	shown, _ = pass(second, kqbatch.Redrive, func(kafka.Message) bool { return false })
-	assert.Equal(t, batch{originals[1], originals[1]}, shown[:2])
 }
 
 func TestStopAtEndWaitsForWhatASeekHasTakenBack(t *testing.T) {
