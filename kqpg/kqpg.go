@@ -22,7 +22,7 @@ import (
 )
 
 // A Sink is a kqbatch.BatchProcessor. It is safe for concurrent use, also by many consumers. A processor
-// that wraps it must pass on the context, and each message's topic, partition, offset and key, unchanged.
+// that wraps it must pass on the context, and each message's topic, partition and offset, unchanged.
 type Sink struct {
 	pool   *pgxpool.Pool
 	apply  func(context.Context, pgx.Tx, []kafka.Message) error
@@ -73,6 +73,9 @@ func locate(ctx context.Context, msgs []kafka.Message) ([]entry, error) {
 	entries := make([]entry, len(msgs))
 	for i, m := range msgs {
 		source, ok := kqbatch.SourceOf(ctx, m)
+		if source.Letter != nil { // the record has the message's first place already, as dead
+			source = *source.Letter
+		}
 		switch {
 		case !ok:
 			return nil, kqbatch.Fatal(errors.New("kqpg: a message has no Source; pass on the context, topic, partition and offset that kqbatch or kqtest gave"))
@@ -130,7 +133,7 @@ func pick(msgs []kafka.Message, entries []entry) []kafka.Message {
 	return picked
 }
 
-// sift adds to failed the entries that have an error, and returns those that are not behind one in their lane.
+// sift adds to failed the entries that have an error or are behind one in their lane, and returns the others.
 func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.BatchError) (rest []entry) {
 	type lane struct {
 		topic, key string
@@ -160,7 +163,11 @@ func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.B
 	return slices.DeleteFunc(rest, func(e entry) bool {
 		l, ordered := laneOf(e)
 		from, known := broken[l]
-		return ordered && known && e.Offset > from
+		behind := ordered && known && e.Offset > from
+		if behind {
+			failed.Add(msgs[e.index], kqbatch.ErrNotAttempted)
+		}
+		return behind
 	})
 }
 

@@ -47,6 +47,43 @@ func TestABadRowCondemnsNoOtherInWhateverOrderTheyCome(t *testing.T) {
 	}
 }
 
+func TestWhatFollowsAFailureIsAppliedWhateverAWrapperDoes(t *testing.T) {
+	for name, wrap := range map[string]func(context.Context, batch, kqbatch.BatchProcessor) error{
+		"it forgives the failure": func(ctx context.Context, msgs batch, sink kqbatch.BatchProcessor) error {
+			answer := sink.ProcessBatch(ctx, msgs)
+			each, named := kqbatch.ErrorsOf(answer, msgs)
+			if !named {
+				return answer
+			}
+			var failed kqbatch.BatchError
+			for i, m := range msgs {
+				if string(m.Value) != "bad" {
+					failed.Add(m, each[i])
+				}
+			}
+			return failed.Err()
+		},
+		"it changes the keys": func(ctx context.Context, msgs batch, sink kqbatch.BatchProcessor) error {
+			for i := range msgs {
+				msgs[i].Key = []byte("tenant")
+			}
+			return sink.ProcessBatch(ctx, msgs)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, rig.NewFake(t))
+			w.exec("ALTER TABLE written ADD CHECK (value <> 'bad')")
+			w.cfg.Ordering, w.cfg.MaxRetry = kqbatch.ByKey, 0
+			sink := w.sink(func(ctx context.Context, tx pgx.Tx, msgs batch) error {
+				return insertEach(ctx, tx, msgs, &kqbatch.BatchError{})
+			})
+			msgs := batch{{Key: []byte("k"), Value: []byte("bad")}, {Key: []byte("k"), Value: []byte("a")}, {Key: []byte("other"), Value: []byte("b")}}
+			kqtest.Run(t, w.cfg, kqbatch.ProcessorFunc(func(ctx context.Context, msgs batch) error { return wrap(ctx, msgs, sink) }), msgs)
+			assert.ElementsMatch(t, []string{"a", "b"}, w.written())
+		})
+	}
+}
+
 func TestABatchErrorThatOutlivesItsTransactionSettlesNothing(t *testing.T) {
 	w := newWorld(t, rig.NewFake(t))
 	result := w.oneBad(kqbatch.ProcessorFunc(func(ctx context.Context, msgs batch) error {
