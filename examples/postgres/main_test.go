@@ -88,6 +88,43 @@ func readTable(t *testing.T, url string) map[string]account {
 	return table
 }
 
+func TestARedrivenLetterReplacesOnlyWhatIsOlder(t *testing.T) {
+	rig.NeedReal(t)
+	cluster, db := rig.New(t), rig.StartPostgres(t)
+	pool, err := pgxpool.New(t.Context(), db.URL)
+	require.NoError(t, err)
+	defer pool.Close()
+	_, err = pool.Exec(t.Context(), schema)
+	require.NoError(t, err)
+	topic, dead := cluster.Topic(1), cluster.Topic(1)
+	consume := func(cfg kqbatch.Config, p kqbatch.BatchProcessor) {
+		cfg.Workers, cfg.StopAtEnd, cfg.Offset = 1, true, "first"
+		require.NoError(t, kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: cluster.Addrs}), cfg, p).Run(t.Context()))
+	}
+	write := func(p kqbatch.BatchProcessor, key string, value []byte) {
+		cluster.Produce(&kgo.Record{Topic: topic, Key: []byte(key), Value: value})
+		consume(kqbatch.Config{Topic: topic, Group: topic, DeadLetterTopic: dead}, p)
+	}
+	refuse := kqbatch.ProcessorFunc(func(context.Context, []kafka.Message) error { return assert.AnError })
+	old, newer := []byte(`{"name":"old","balance":1}`), []byte(`{"name":"new","balance":2}`)
+
+	write(refuse, "updated", old)
+	write(&sink{pool}, "updated", newer)
+	write(refuse, "deleted", old)
+	write(&sink{pool}, "deleted", nil)
+	write(&sink{pool}, "mended", old)
+	write(refuse, "mended", newer)
+	for _, r := range cluster.Read(dead) { // each again, as earlier releases wrote it
+		cluster.Produce(&kgo.Record{Topic: dead, Key: r.Key, Value: r.Value, Headers: r.Headers[:7]})
+	}
+	write(refuse, "moved", old)
+	topic = cluster.Topic(1) // which has another id, as if it were created again
+	write(&sink{pool}, "moved", newer)
+
+	consume(kqbatch.Config{Topic: dead, Group: dead}, kqbatch.Redrive(&sink{pool}, string(cluster.Read(dead)[0].Headers[7].Value)))
+	assert.Equal(t, map[string]account{"updated": {"new", 2}, "mended": {"new", 2}, "moved": {"new", 2}}, readTable(t, db.URL))
+}
+
 func TestTheTableEqualsASerialReplayAfterKillsAndADatabaseCrash(t *testing.T) {
 	rig.NeedReal(t)
 	cluster, db, group := rig.New(t), rig.StartPostgres(t), rig.Name()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -20,7 +21,8 @@ import (
 // A deleted row stays, marked, or an old event would bring it back.
 //
 // A truncated log reuses offsets under a higher leader epoch, and a topic that is created
-// again under another id. Ids have no order, so an event with another one always counts.
+// again under another id. Ids have no order, so an event with another one counts, unless it
+// is a redriven dead letter and older by its time. An old dead letter has only its offset.
 // Offsets compare only within a partition: do not add partitions to the topic.
 const schema = `
 CREATE TABLE IF NOT EXISTS account_versions (
@@ -30,7 +32,8 @@ CREATE TABLE IF NOT EXISTS account_versions (
 	deleted      boolean NOT NULL,
 	kafka_offset bigint NOT NULL
 );
-ALTER TABLE account_versions ADD COLUMN IF NOT EXISTS leader_epoch integer, ADD COLUMN IF NOT EXISTS topic_id bytea;
+ALTER TABLE account_versions ADD COLUMN IF NOT EXISTS leader_epoch integer, ADD COLUMN IF NOT EXISTS topic_id bytea,
+	ADD COLUMN IF NOT EXISTS kafka_time timestamptz;
 CREATE OR REPLACE VIEW accounts AS SELECT id, name, balance FROM account_versions WHERE NOT deleted`
 
 // One statement cannot change a row twice, so it takes each key's newest event.
@@ -38,13 +41,18 @@ CREATE OR REPLACE VIEW accounts AS SELECT id, name, balance FROM account_version
 // Sorted rows keep two overlapping owners from deadlocking.
 const apply = `
 INSERT INTO account_versions AS v
-SELECT DISTINCT ON (id) * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::boolean[], $5::bigint[], $6::integer[], $7::bytea[])
-	AS event(id, name, balance, deleted, kafka_offset, leader_epoch, topic_id)
+SELECT DISTINCT ON (id) * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::boolean[], $5::bigint[], $6::integer[], $7::bytea[], $8::timestamptz[])
+	AS event(id, name, balance, deleted, kafka_offset, leader_epoch, topic_id, kafka_time)
 ORDER BY id, kafka_offset DESC
 ON CONFLICT (id) DO UPDATE
 SET name = excluded.name, balance = excluded.balance, deleted = excluded.deleted,
-	kafka_offset = excluded.kafka_offset, leader_epoch = excluded.leader_epoch, topic_id = excluded.topic_id
-WHERE v.topic_id IS DISTINCT FROM excluded.topic_id OR (v.leader_epoch, v.kafka_offset) < (excluded.leader_epoch, excluded.kafka_offset)`
+	kafka_offset = excluded.kafka_offset, kafka_time = excluded.kafka_time,
+	leader_epoch = coalesce(excluded.leader_epoch, v.leader_epoch), topic_id = coalesce(excluded.topic_id, v.topic_id)
+WHERE CASE
+	WHEN excluded.topic_id IS NULL OR v.topic_id IS NULL THEN v.kafka_offset < excluded.kafka_offset
+	WHEN v.topic_id = excluded.topic_id THEN (v.leader_epoch, v.kafka_offset) < (excluded.leader_epoch, excluded.kafka_offset)
+	ELSE NOT $9 OR v.kafka_time < excluded.kafka_time
+END`
 
 type account struct {
 	Name    string `json:"name"`
@@ -66,13 +74,26 @@ func parse(value []byte) (a account, ok bool) {
 type sink struct{ pool *pgxpool.Pool }
 
 func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	source, _ := kqbatch.SourceOf(ctx, msgs[0]) // every message of a call has one
+	if source.Letter == nil {
+		return s.write(ctx, msgs, false)
+	}
+	var failed kqbatch.BatchError
+	for i, m := range msgs { // dead letters come from any log and in any order, so each meets the guard alone
+		failed.Add(m, s.write(ctx, msgs[i:i+1], true))
+	}
+	return failed.Err()
+}
+
+func (s *sink) write(ctx context.Context, msgs []kafka.Message, redriven bool) error {
 	var (
 		failed            kqbatch.BatchError
 		ids, names        []string
 		balances, offsets []int64
 		deleted           []bool
-		epochs            []int32
+		epochs            []*int32
 		topicIDs          [][]byte
+		times             []time.Time
 	)
 	for _, m := range msgs {
 		a, ok := parse(m.Value)
@@ -80,15 +101,29 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 			failed.Add(m, kqbatch.Permanent(errors.New("want a key, and JSON with a name and a balance, or a nil value")))
 			continue
 		}
-		ids, names, balances = append(ids, string(m.Key)), append(names, a.Name), append(balances, a.Balance)
-		deleted, offsets = append(deleted, m.Value == nil), append(offsets, m.Offset)
-		source, _ := kqbatch.SourceOf(ctx, m) // every message of a call has one
-		epochs, topicIDs = append(epochs, source.LeaderEpoch), append(topicIDs, source.TopicID[:])
+		ids = append(ids, string(m.Key))
+		names = append(names, a.Name)
+		balances = append(balances, a.Balance)
+		deleted = append(deleted, m.Value == nil)
+		offsets = append(offsets, m.Offset)
+		times = append(times, m.Time)
+		topicID, epoch := logOf(ctx, m)
+		topicIDs = append(topicIDs, topicID)
+		epochs = append(epochs, epoch)
 	}
-	if _, err := s.pool.Exec(ctx, apply, ids, names, balances, deleted, offsets, epochs, topicIDs); err != nil {
+	if _, err := s.pool.Exec(ctx, apply, ids, names, balances, deleted, offsets, epochs, topicIDs, times, redriven); err != nil {
 		return classify(err)
 	}
 	return failed.Err()
+}
+
+// logOf returns the log that m was first read from, or NULLs if that is not known.
+func logOf(ctx context.Context, m kafka.Message) (topicID []byte, epoch *int32) {
+	source, _ := kqbatch.SourceOf(ctx, m)
+	if source.TopicID == [16]byte{} {
+		return nil, nil
+	}
+	return source.TopicID[:], &source.LeaderEpoch
 }
 
 // classify marks the errors that some row has caused: classes 22 (data), 23
