@@ -11,10 +11,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/kqtest"
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -86,6 +89,21 @@ func TestEachItemIsStoredOnceOrIsADeadLetter(t *testing.T) {
 	assert.ElementsMatch(t, good, backend.stored)
 	assert.ElementsMatch(t, bad, dead)
 	assert.GreaterOrEqual(t, backend.requests[1].Sub(backend.requests[0]), time.Second)
+}
+
+func TestATopicThatIsCreatedAgainHasOtherIDs(t *testing.T) {
+	ids := make(chan string, 2)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var items []item
+		assert.NoError(t, json.NewDecoder(r.Body).Decode(&items))
+		ids <- items[0].ID
+		_ = json.NewEncoder(w).Encode([]result{{http.StatusCreated}})
+	}))
+	defer server.Close()
+	for range 2 { // each run has a topic of its own, under one name
+		kqtest.Run(t, kqbatch.Config{}, &sink{server.URL}, []kafka.Message{{Value: []byte("1")}})
+	}
+	assert.NotEqual(t, <-ids, <-ids)
 }
 
 func TestRetryAfterMayBeADateAndIsCapped(t *testing.T) {

@@ -17,7 +17,8 @@ import (
 )
 
 // The API takes an array of items, and answers with a result for each, in order.
-// An item's id is its place in Kafka, so that the API can ignore a repeat.
+// An item's id is its place in Kafka, so that the API can ignore a repeat. A topic that is
+// created again, or truncated, reuses offsets, so the id names the log too.
 type item struct {
 	ID       string          `json:"id"`
 	Document json.RawMessage `json:"document"`
@@ -44,7 +45,10 @@ func (s *sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 			failed.Add(m, kqbatch.Permanent(errors.New("the value is not JSON")))
 			continue
 		}
-		items, sent = append(items, item{fmt.Sprintf("%s/%d/%d", m.Topic, m.Partition, m.Offset), m.Value}), append(sent, m)
+		from, _ := kqbatch.SourceOf(ctx, m) // every message of a call has one
+		id := fmt.Sprintf("%s/%x/%d/%d/%d", from.Topic, from.TopicID, from.Partition, from.LeaderEpoch, from.Offset)
+		items = append(items, item{id, m.Value})
+		sent = append(sent, m)
 	}
 	if len(items) == 0 {
 		return failed.Err()
