@@ -9,6 +9,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/flow"
+	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/standin"
 	"github.com/kqbatch/kqbatch/worker"
@@ -26,6 +27,7 @@ type Consumer struct {
 	client      *cluster.Client
 	gate        *flow.Gate
 	deadLetters *deadLetterTopic
+	observer    *group.Observer
 	members     []standin.Member
 	workers     []*worker.Worker
 
@@ -101,6 +103,13 @@ func (c *Consumer) stopRequested() bool {
 		c.drain()
 	}
 	return c.stopping.Err() != nil
+}
+
+// running reports whether the consumer has started, and has not begun to stop.
+func (c *Consumer) running() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.stopping != nil && c.stopping.Err() == nil
 }
 
 // halt is called inside a call that the stop will wait for.

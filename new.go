@@ -132,6 +132,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		}
 	}
 
+	c.observer = group.NewObserver(membership, c.client)
 	history := group.NewHistory()
 	for id := range cfg.Workers {
 		if cfg.InstanceID != "" {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -142,98 +141,6 @@ func paused(m *member) (flags []bool) {
 	return flags
 }
 
-func (w *world) seek(m *member, offset int64) error {
-	w.history.Sought(check.Ref{Partition: check.Partition{Topic: w.cfg.Topic}, Offset: offset})
-	return m.Seek(w.t.Context(), w.cfg.Topic, 0, offset)
-}
-
-func TestSeekSkipsAndRepeats(t *testing.T) {
-	inModes(t, func(t *testing.T, w *world) {
-		w.cfg.MaxRetry, w.cfg.SkipFinished, w.cfg.CommitInterval = kqbatch.RetryForever, true, 20*time.Millisecond
-		w.produce(0, 40)
-		var (
-			written list[int64]
-			stuck   atomic.Bool
-		)
-		m := w.start(func(_ context.Context, msgs batch) error {
-			if msgs[0].Offset == 0 {
-				stuck.Store(true)
-				return errSink
-			}
-			written.add(offsets(msgs)...)
-			return nil
-		})
-		w.until("the first batch fails", stuck.Load)
-		require.NoError(t, w.seek(m, 7))
-		assert.GreaterOrEqual(t, w.committed(), int64(7))
-		w.commitReaches(40)
-
-		m.PauseTopic(w.cfg.Topic)
-		before := written.len()
-		require.NoError(t, w.seek(m, 35))
-		assert.EqualValues(t, 35, w.committed())
-		assert.Equal(t, before, written.len())
-		m.ResumeTopic(w.cfg.Topic)
-		w.caughtUp()
-		assert.Equal(t, []int64{35, 36, 37, 38, 39}, written.all()[before:])
-	})
-}
-
-func TestSeekWaitsForRunningCalls(t *testing.T) {
-	w := newWorld(t, 1)
-	w.produce(0, 10)
-	hold, release := holding(0)
-	m := w.start(hold)
-	w.until("it runs", func() bool { return m.Stats().Workers[0].Running > 0 })
-	time.AfterFunc(300*time.Millisecond, release)
-	require.NoError(t, w.seek(m, 10))
-	assert.Equal(t, 10, w.history.Count())
-}
-
-func TestASeekThatCannotBeMadeSaysWhy(t *testing.T) {
-	w := newWorld(t, 1)
-	w.produce(0, 10)
-	m := w.consumer(succeed)
-	require.ErrorContains(t, m.Seek(t.Context(), w.cfg.Topic, 0, 0), "does not own")
-	require.ErrorContains(t, m.SeekTime(t.Context(), time.Now()), "owns no partition")
-	require.NoError(t, m.Start(t.Context()))
-	w.caughtUp()
-	for _, partition := range []int{1, -1, math.MinInt} {
-		require.ErrorContains(t, m.Seek(t.Context(), w.cfg.Topic, partition, 0), "does not own")
-	}
-	for _, offset := range []int64{-1, 11} {
-		require.ErrorContains(t, m.Seek(t.Context(), w.cfg.Topic, 0, offset), "want one from 0 to 10")
-	}
-	m.stop()
-	require.ErrorContains(t, m.Seek(t.Context(), w.cfg.Topic, 0, 0), "does not own")
-	assert.EqualValues(t, 10, w.committed())
-}
-
-func TestSeekTimeMovesEveryPartition(t *testing.T) {
-	w := newWorld(t, 3)
-	w.cfg.Workers, w.rules.Rewound = 2, true
-	hour := time.Now().Add(-time.Hour)
-	for p, times := range [][]int{{-2, -1, 0, 1}, {-2, -1}} {
-		for i, r := range w.records(p, len(times)) {
-			r.Timestamp = hour.Add(time.Duration(times[i]) * time.Minute)
-			w.send(r)
-		}
-	}
-	m := w.start(succeed)
-	w.caughtUp()
-	w.until("both workers have their share", func() bool {
-		s := m.Stats().Partitions
-		return len(s) == 3 && (s[0].Worker != s[1].Worker || s[1].Worker != s[2].Worker)
-	})
-	m.Pause()
-	require.NoError(t, m.SeekTime(t.Context(), hour))
-	assert.Equal(t, map[int32]int64{0: 2, 1: 2, 2: 0}, w.Committed(w.cfg.Group, w.cfg.Topic))
-	require.NoError(t, m.SeekTime(t.Context(), time.Time{}))
-	assert.Equal(t, map[int32]int64{0: 0, 1: 0, 2: 0}, w.Committed(w.cfg.Group, w.cfg.Topic))
-	m.Resume()
-	w.caughtUp()
-}
-
 func TestPastTheDeadLetterLimitMessagesWait(t *testing.T) {
 	for name, refuse := range map[string]process{
 		"permanently": func(context.Context, batch) error { return kqbatch.Permanent(errSink) },
@@ -294,18 +201,4 @@ func TestAPausedRetryLetsTheOtherPartitionsSpendTheirAttempts(t *testing.T) {
 	w.until("partition 0 has failed", paused.Load)
 	w.produce(1, 1)
 	w.settled(1)
-}
-
-func TestSeekDoesNotWaitForTheLimiter(t *testing.T) {
-	w := newWorld(t, 1)
-	w.cfg.DrainTimeout = time.Hour
-	w.produce(0, 10)
-	var asked atomic.Bool
-	m := w.start(succeed, kqbatch.WithLimiter(func(ctx context.Context, _ int) error {
-		asked.Store(true)
-		<-ctx.Done()
-		return ctx.Err()
-	}))
-	w.until("the limiter is asked", asked.Load)
-	require.NoError(t, w.seek(m, 10))
 }

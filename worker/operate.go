@@ -37,11 +37,11 @@ func (w *Worker) overtaken(call core.Call) bool {
 
 // Seek begins to move a partition, and returns where it will say whether the position was
 // committed. That is nil if the worker does not have the partition, or is giving it up.
-func (w *Worker) Seek(p record.Partition, offset int64) <-chan bool {
-	var stored chan bool
+func (w *Worker) Seek(p record.Partition, offset int64, direction core.Direction) <-chan core.SeekResult {
+	var stored chan core.SeekResult
 	w.steer(func() {
-		if seek := w.core.Seek(time.Now(), p, offset); seek != nil {
-			stored = make(chan bool, 1)
+		if seek := w.core.Seek(time.Now(), p, offset, direction); seek != nil {
+			stored = make(chan core.SeekResult, 1)
 			w.seeks[seek] = stored
 		}
 	})
@@ -51,7 +51,7 @@ func (w *Worker) Seek(p record.Partition, offset int64) <-chan bool {
 // answerSeeks is called with w.mu held.
 func (w *Worker) answerSeeks(seeks []*core.Seek) {
 	for _, seek := range seeks {
-		w.seeks[seek] <- seek.Stored
+		w.seeks[seek] <- seek.SeekResult
 		delete(w.seeks, seek)
 	}
 }

@@ -34,7 +34,7 @@ type Worker struct {
 	mu         sync.Mutex
 	core       *core.Core
 	tasks      map[*core.Batch]*task
-	seeks      map[*core.Seek]chan<- bool
+	seeks      map[*core.Seek]chan<- core.SeekResult
 	deadline   time.Time // of the stop
 	cutoff     time.Time // of the calls, before the deadline
 	state      string
@@ -60,7 +60,7 @@ const maxReserve = time.Second
 // New returns a worker that has not started.
 func New(id int, cfg Config, member source.Member) *Worker {
 	w := &Worker{
-		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- bool{},
+		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- core.SeekResult{},
 		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
 	w.core = core.New(cfg.decisions(), cfg.Gate.Seat(w.wake))

@@ -49,6 +49,16 @@ func (l Layout) Leader(p record.Partition) (Leader, error) {
 	return topic.Leaders[p.ID], nil
 }
 
+// Partitions returns those of all the topics, in order.
+func (l Layout) Partitions() (partitions []record.Partition) {
+	for _, name := range l.Names() {
+		for id := range l[name].Leaders {
+			partitions = append(partitions, record.Partition{Topic: name, ID: int32(id)})
+		}
+	}
+	return partitions
+}
+
 // Known returns the latest layout of the client's topics, with no request.
 func (c *Client) Known() Layout {
 	c.mu.Lock()

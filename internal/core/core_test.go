@@ -78,7 +78,7 @@ func (w *world) play(choice uint32) {
 	case what == 54:
 		w.suspend(bits & (bits >> 4))
 	case what == 55 && bits%2 == 0:
-		if s := w.core.Seek(w.now, w.stored[partition].Partition, int64(int(bits/2)%(len(w.Logs[partition])+1))); s != nil {
+		if s := w.core.Seek(w.now, w.stored[partition].Partition, int64(int(bits/2)%(len(w.Logs[partition])+1)), Direction(which/4%3)); s != nil {
 			w.seeks = append(w.seeks, s)
 		}
 	case what < 59:

@@ -18,15 +18,31 @@ type operator struct {
 // A Seek moves a partition. Its lease starts no call, and when the running ones have ended
 // it is replaced by one that is pinned at the new position.
 type Seek struct {
-	// Stored says, once the seek is in Ready.Sought, that the broker has acknowledged the
-	// position. Otherwise the lease has ended first, or a later seek has taken over.
-	Stored bool
+	SeekResult // once it is in Ready.Sought
 
-	lease  *lease
-	offset int64
-	cutoff time.Time // of the running calls
-	moved  bool      // lease is the new one
+	lease     *lease
+	direction Direction
+	cutoff    time.Time // of the running calls
+	moved     bool      // lease is the new one
 }
+
+// A SeekResult is how a seek has ended.
+type SeekResult struct {
+	// Stored says that the broker has acknowledged Offset. Otherwise the lease has ended
+	// first, or a later seek has taken over.
+	Stored bool
+	Offset int64
+}
+
+// A Direction is the way in which a seek may move a partition from its lowest unsettled message.
+type Direction int
+
+// The directions.
+const (
+	EitherWay Direction = iota
+	Backwards
+	Forwards
+)
 
 // SetPaused stops or resumes the start of new batches.
 func (c *Core) SetPaused(paused bool) { c.paused = paused }
@@ -56,13 +72,18 @@ func (b *Batch) sideline() {
 
 // Seek begins to move a partition to an offset. It returns nil unless the partition has
 // a lease that is not being drained.
-func (c *Core) Seek(now time.Time, id record.Partition, offset int64) *Seek {
+func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction Direction) *Seek {
 	l := c.byID[id]
 	if l == nil || l.leaving {
 		return nil
 	}
+	if direction == Forwards && offset <= l.committed && !l.seeking && !l.pinning {
+		s := &Seek{SeekResult: SeekResult{Stored: true, Offset: l.committed}, lease: l}
+		c.ready.Sought = append(c.ready.Sought, s)
+		return s
+	}
 	c.endSeeks(func(s *Seek) bool { return s.lease == l })
-	s := &Seek{lease: l, offset: offset, cutoff: now.Add(c.cfg.DrainTimeout)}
+	s := &Seek{SeekResult: SeekResult{Offset: offset}, lease: l, direction: direction, cutoff: now.Add(c.cfg.DrainTimeout)}
 	l.seeking, c.seeks = true, append(c.seeks, s)
 	c.stir(l)
 	return s
@@ -97,7 +118,22 @@ func (c *Core) steerSeeks(now time.Time) {
 		if l.running > 0 && !late {
 			return false
 		}
-		s.lease, s.moved = c.replace(now, l, source.Position{Partition: l.id, TopicID: l.topicID, Offset: s.offset, Epoch: record.NoEpoch}), true
+		c.move(now, s)
 		return false
 	})
+}
+
+// move replaces the lease of a seek whose calls have ended.
+func (c *Core) move(now time.Time, s *Seek) {
+	l := s.lease
+	c.absorb()
+	pos := source.Position{Partition: l.id, TopicID: l.topicID, Offset: s.Offset, Epoch: record.NoEpoch}
+	wrongWay := s.direction == Backwards && s.Offset > l.due || s.direction == Forwards && s.Offset < l.due
+	if wrongWay {
+		pos.Offset = l.due
+		pos.Epoch = l.epochs.Before(l.due)
+	}
+	s.Offset = pos.Offset
+	s.lease = c.replace(now, l, pos)
+	s.moved = true
 }

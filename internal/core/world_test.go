@@ -247,13 +247,16 @@ func (w *world) advance() {
 	ready := w.core.Advance(w.now)
 	w.seeks = slices.DeleteFunc(w.seeks, func(s *Seek) bool {
 		if s.moved {
-			w.begin(source.Position{Partition: s.lease.id, Offset: s.offset})
+			if skipped := slices.Index(w.tenures[s.lease.id.ID].settled[:s.Offset], false); s.direction == Backwards && skipped >= 0 {
+				broken("no loss", "a seek backwards to %d passes offset %d", s.Offset, skipped)
+			}
+			w.begin(source.Position{Partition: s.lease.id, Offset: s.Offset})
 		}
 		return s.moved
 	})
 	for _, s := range ready.Sought {
-		if s.Stored && w.stored[s.lease.id.ID].Offset != s.offset {
-			broken("no loss", "the seek to %d has returned with %v stored", s.offset, w.stored)
+		if s.Stored && w.stored[s.lease.id.ID].Offset != s.Offset {
+			broken("no loss", "the seek to %d has returned with %v stored", s.Offset, w.stored)
 		}
 	}
 	for _, s := range w.steps {

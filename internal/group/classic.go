@@ -65,18 +65,13 @@ func (g grant) outdated(topics []string) bool {
 // an owner. A static member's predecessor may have ended in a drain, and then nobody
 // starts the round that would give its partitions to another.
 func (m *Member) allAssigned(ctx context.Context, layout cluster.Layout) bool {
-	request := &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}
-	response, err := ask(ctx, m, m.commits, cluster.Call{Request: request}, func(*kmsg.DescribeGroupsResponse) int16 { return 0 })
-	if err != nil || len(response.Groups) == 0 {
+	shares, err := m.classicShares(ctx)
+	if err != nil {
 		return false
 	}
-	unassigned := 0
-	for _, topic := range layout {
-		unassigned += len(topic.Leaders)
-	}
-	for _, member := range response.Groups[0].Members {
-		a, _ := decodeAssignment(member.MemberAssignment)
-		for _, p := range a.partitions {
+	unassigned := len(layout.Partitions())
+	for _, share := range shares {
+		for _, p := range share {
 			if _, ours := layout[p.Topic]; ours {
 				unassigned--
 			}

@@ -114,17 +114,20 @@ func (m *Member) setUnstarted(faults map[record.Partition]source.Fault) {
 	m.status.Unstarted = faults
 }
 
-func (m *Member) setFetcher(f *fetch.Fetcher) {
+// began has Status report on a session.
+func (m *Member) began(s *session) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.fetcher = f
+	m.fetcher = s.fetcher
+	m.status.MemberID = s.memberID
 }
 
 // ended clears what Status had of a session.
 func (m *Member) ended() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.fetcher, m.status.Unstarted, m.status.Heartbeat = nil, nil, source.Fault{}
+	m.fetcher = nil
+	m.status = source.Status{Join: m.status.Join, Topics: m.status.Topics}
 }
 
 // Join implements source.Member.

@@ -79,7 +79,7 @@ func (m *Member) begin(ctx context.Context, first grant, layout cluster.Layout, 
 	s.expiry = time.AfterFunc(time.Until(expires), s.expire)
 	s.take(first)
 	s.fetcher = fetch.Start(s.live, m.cfg.Fetch, m.client, m.fetches, m.log)
-	m.setFetcher(s.fetcher)
+	m.began(s)
 	s.running.Go(func() { protocol(s) })
 	s.running.Go(s.watchTopics)
 	if err := s.start(ctx, layout); err != nil {

@@ -88,6 +88,7 @@ type Demand struct {
 
 // Status is the broker side's part of a worker's statistics and health.
 type Status struct {
+	MemberID                string // empty unless there is a session
 	Join, Heartbeat, Topics Fault
 	Prefetched              int // bytes
 	Partitions              map[record.Partition]PartitionStatus

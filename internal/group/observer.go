@@ -1,0 +1,102 @@
+package group
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+// An Observer asks about a group as a whole, and never joins it. It is safe for concurrent use.
+type Observer struct{ m *Member }
+
+// NewObserver returns an observer of cfg.Group.
+func NewObserver(cfg Config, client *cluster.Client) *Observer {
+	return &Observer{NewMember(cfg, client, nil, nil)}
+}
+
+// Reached reports whether the group's commits are known to have reached goals.
+func (o *Observer) Reached(ctx context.Context, goals map[record.Partition]int64) bool {
+	partitions := slices.Collect(maps.Keys(goals))
+	commits, _, _ := o.m.fetchOffsets(ctx, partitions) // the members report the same faults
+	ends, _ := o.m.client.ListOffsets(ctx, partitions, cluster.LogEnd, false)
+	return !slices.ContainsFunc(partitions, func(p record.Partition) bool {
+		commit, committed := commits[p]
+		end, known := ends[p]
+		if !known {
+			return !o.m.client.Dropped(ctx, p.Topic)
+		}
+		// A log may have shrunk since. A commit beyond its end is yet to be reset.
+		return !committed || commit.Offset < min(goals[p], end.At) || commit.Offset > end.At
+	})
+}
+
+// AssignedToOthers returns the partitions that the group has given to members whose ids are not in
+// ours. While a classic group rebalances, it has given out none.
+func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[record.Partition]bool, error) {
+	shares, err := o.m.serverSideShares(ctx)
+	if errors.Is(err, kafka.GroupIdNotFound) || errors.Is(err, kafka.UnsupportedVersion) || errors.Is(err, cluster.ErrUnsupported) {
+		shares, err = o.m.classicShares(ctx)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("describing the group: %w", err)
+	}
+	taken := map[record.Partition]bool{}
+	for member, share := range shares {
+		if slices.Contains(ours, member) {
+			continue
+		}
+		for _, p := range share {
+			taken[p] = true
+		}
+	}
+	return taken, nil
+}
+
+// classicShares returns the partitions of each member, by its id.
+func (m *Member) classicShares(ctx context.Context) (map[string][]record.Partition, error) {
+	call := cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}}
+	shares := map[string][]record.Partition{}
+	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
+		for _, group := range r.Groups {
+			code = group.ErrorCode
+			for _, member := range group.Members {
+				a, _ := decodeAssignment(member.MemberAssignment) // one that is unreadable has none
+				shares[member.MemberID] = a.partitions
+			}
+		}
+		return code
+	})
+	return shares, err
+}
+
+// serverSideShares returns the partitions that each member will have, once the others have released them.
+func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Partition, error) {
+	call := cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: []string{m.cfg.Group}}}
+	shares := map[string][]record.Partition{}
+	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.ConsumerGroupDescribeResponse) (code int16) {
+		for _, group := range r.Groups {
+			code = cmp.Or(code, group.ErrorCode)
+			if group.AssignmentEpoch < group.Epoch {
+				continue // the targets are from before the last join
+			}
+			for _, member := range group.Members {
+				for _, topic := range member.TargetAssignment.TopicPartitions {
+					for _, id := range topic.Partitions {
+						shares[member.MemberID] = append(shares[member.MemberID], record.Partition{Topic: topic.Topic, ID: id})
+					}
+				}
+			}
+		}
+		return code
+	})
+	return shares, err
+}
