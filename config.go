@@ -22,14 +22,15 @@ type Config struct {
 	TopicPattern string `json:",omitempty"`
 	// Group is the consumer group. It is required.
 	Group string
-	// Offset is where a group with no commit on a topic begins: "first", or the
-	// default, "last". Partitions and topics that are created later are read from
+	// Offset is where a group with no commit on a topic begins: "first" or "last". The
+	// default is "last", and under StopAtEnd "first". Partitions and topics that are created later are read from
 	// their beginning.
 	Offset string
 	// ReadUncommitted also delivers the messages of aborted and open transactions.
 	ReadUncommitted bool `json:",omitempty"`
-	// StopAtEnd stops the consumer, and has Run return nil, once the group has committed
-	// every partition of its topics up to the end that it had at Start.
+	// StopAtEnd reads every partition up to the end that it had at Start, and no further. Once
+	// the group has committed all that, the consumer stops, and Run returns nil. If it stops
+	// sooner, Run returns an error.
 	StopAtEnd bool `json:",omitempty"`
 	// Rebalance is how the group moves partitions between its members. Default Eager.
 	Rebalance Rebalance `json:",omitempty"`
@@ -126,12 +127,12 @@ const (
 	defaultDrain       = 20 * time.Second
 )
 
-// DefaultConfig returns the defaults, with an ErrorConcurrency of 10. It leaves
-// CommitWindow and DrainTimeout at zero, so that they follow Processors and
+// DefaultConfig returns the defaults, with an ErrorConcurrency of 10. It leaves Offset,
+// CommitWindow and DrainTimeout unset, so that they follow StopAtEnd, Processors and
 // ProcessTimeout.
 func DefaultConfig() Config {
 	return Config{
-		Offset: offsetLast, Workers: 3, Processors: 10, ChunkSize: 200, FlushInterval: 1,
+		Workers: 3, Processors: 10, ChunkSize: 200, FlushInterval: 1,
 		RetryInterval: 3, ErrorConcurrency: 10, BufferBytes: 64 << 20, MinBytes: 1024, MaxBytes: 10 << 20,
 		SessionTimeout: 30 * time.Second, StallTimeout: 5 * time.Minute,
 	}
@@ -160,7 +161,11 @@ func (c Config) resolved() Config {
 	c.Topics = slices.DeleteFunc(slices.Compact(topics), func(t string) bool { return t == "" })
 	c.Group, c.InstanceID, c.TopicPattern = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID), strings.TrimSpace(c.TopicPattern)
 	c.DeadLetterTopic = strings.TrimSpace(c.DeadLetterTopic)
-	c.Offset = cmp.Or(strings.ToLower(strings.TrimSpace(c.Offset)), d.Offset)
+	c.Offset = strings.ToLower(strings.TrimSpace(c.Offset))
+	if c.StopAtEnd { // from "last" there would be nothing to read
+		c.Offset = cmp.Or(c.Offset, offsetFirst)
+	}
+	c.Offset = cmp.Or(c.Offset, offsetLast)
 
 	c.Workers = cmp.Or(c.Workers, d.Workers)
 	c.Processors = cmp.Or(c.Processors, d.Processors)

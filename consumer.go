@@ -41,6 +41,10 @@ type Consumer struct {
 
 	fatal atomic.Pointer[error] // the first
 
+	// For StopAtEnd.
+	endsFault   atomic.Pointer[error] // why the ends are not known yet
+	reachedEnds atomic.Bool
+
 	finish sync.Once
 	done   chan struct{}
 	err    error // set before done is closed
@@ -83,17 +87,7 @@ func (c *Consumer) launch(caller, stop context.Context) error {
 	var work context.Context
 	work, c.abort = context.WithCancelCause(context.WithoutCancel(caller))
 	go c.run(work)
-	if c.cfg.StopAtEnd {
-		go c.stopAtEnd()
-	}
 	return nil
-}
-
-func (c *Consumer) stopAtEnd() {
-	if c.members[0].AwaitEnds(c.stopping, func() bool { return !errors.Is(c.Healthy(), ErrNotJoined) }) {
-		c.log.Info("the group has reached the ends of its topics")
-		_ = c.stopInTime() // Run and Stop return it
-	}
 }
 
 // stopRequested begins the drain if the caller's context has ended, and reports whether it has
@@ -130,6 +124,9 @@ func (c *Consumer) stopInTime() error {
 // run sees the workers through to the end. They leave the group together, so
 // that none takes over the partitions of a sibling that is done.
 func (c *Consumer) run(work context.Context) {
+	if c.cfg.StopAtEnd {
+		c.fixEnds()
+	}
 	var draining, running sync.WaitGroup
 	draining.Add(len(c.workers))
 	running.Add(len(c.workers))
@@ -161,6 +158,8 @@ func (c *Consumer) end(err error) {
 	c.finish.Do(func() {
 		if fatal := c.fatal.Load(); fatal != nil {
 			err = errors.Join(*fatal, err)
+		} else if c.cfg.StopAtEnd && !c.reachedEnds.Load() {
+			err = errors.Join(errShortOfEnds, c.caller.Err(), err)
 		}
 		first, c.err = true, err
 		c.abort(err)
@@ -219,7 +218,8 @@ func (c *Consumer) Stop(ctx context.Context) error {
 }
 
 // Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at
-// most. It returns nil after a clean drain. It returns early if Start fails, for
+// most. It returns nil after a clean drain, but under StopAtEnd only if the ends were
+// reached. It returns early if Start fails, for
 // Stop, StopAtEnd or a Fatal error, if another consumer takes this one's InstanceID, or
 // if the brokers are too old for InstanceID or ServerSide.
 func (c *Consumer) Run(ctx context.Context) error {

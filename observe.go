@@ -97,6 +97,9 @@ func (c *Consumer) Healthy() error {
 		return errors.Join(fmt.Errorf("kqbatch: the consumer has stopped, so it %w", ErrNotJoined), c.err)
 	default:
 	}
+	if fault := c.endsFault.Load(); fault != nil {
+		return fmt.Errorf("kqbatch: the consumer %w, because StopAtEnd cannot find the ends: %w", ErrNotJoined, *fault)
+	}
 	var causes []error
 	for _, w := range c.workers {
 		causes = append(causes, w.Healthy())

@@ -57,6 +57,7 @@ func Run(t testing.TB, cfg kqbatch.Config, p kqbatch.BatchProcessor, msgs []kafk
 		topic = cfg.Topics[0]
 	}
 	cfg.Topic, cfg.Group = strings.TrimSpace(cmp.Or(cfg.Topic, topic)), cmp.Or(cfg.Group, "test")
+	cfg.StopAtEnd = false // it would ask a broker, and every run stops at the end
 	r := &run{processor: p, logs: logsOf(cfg.Topic, msgs)}
 	logger := slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{"unused.invalid"}})

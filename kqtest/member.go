@@ -69,6 +69,3 @@ func (*member) Revoked() <-chan struct{}                       { return nil }
 func (*member) Lost() <-chan struct{}                          { return nil }
 func (*member) Release([]record.Partition)                     {}
 func (*member) Leave(context.Context) error                    { return nil }
-
-// AwaitEnds leaves the end to Run.
-func (*member) AwaitEnds(context.Context, func() bool) bool { return false }

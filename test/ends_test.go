@@ -2,6 +2,8 @@ package test
 
 import (
 	"context"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -49,6 +51,42 @@ func TestStopAtEnd(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestStopAtEndReadsWhatWasThereAndNoMore(t *testing.T) {
+	w := newWorld(t, 2)
+	w.cfg.Offset, w.cfg.StopAtEnd = kqbatch.DefaultConfig().Offset, true
+	w.cfg.OrderedCommit, w.cfg.CommitInterval, w.cfg.Processors = false, time.Hour, 1
+	w.cfg.CommitWindow = 100
+	w.produce(0, 95)
+	m := w.consumer(func(context.Context, batch) error {
+		w.Produce(append(w.records(0, 50), w.records(1, 50)...)...) // which the checker does not expect
+		return nil
+	}, kqbatch.WithFlushInterval(time.Hour))
+	require.NoError(t, m.run())
+	assert.Equal(t, map[int32]int64{0: 95, 1: 0}, w.Committed(w.cfg.Group, w.cfg.Topic))
+}
+
+func TestStopAtEndFailsUnlessItGetsThere(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.StopAtEnd = true
+	w.produce(0, 5000)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	err := w.consumer(func(context.Context, batch) error { cancel(); return nil }).Run(ctx)
+	require.ErrorIs(t, err, context.Canceled)
+	require.ErrorContains(t, err, "before its group reached the ends")
+
+	w.cfg.Topic, w.cfg.TopicPattern = "", rig.Name()
+	require.ErrorContains(t, w.consumer(succeed).run(), "no topic matches TopicPattern")
+}
+
+func TestStopAtEndSaysWhyItCannotBegin(t *testing.T) {
+	w := newWorld(t, 0)
+	w.cfg.StopAtEnd = true
+	m := w.start(succeed)
+	w.until("Healthy names the topic", func() bool { return strings.Contains(fmt.Sprint(m.Healthy()), w.cfg.Topic) })
+	require.ErrorContains(t, m.stopWithin(rig.Patience), "before its group reached the ends")
 }
 
 func TestStopAtEndWaitsForTheOtherMembersOfItsGroup(t *testing.T) {

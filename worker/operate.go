@@ -7,6 +7,11 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 )
 
+// SetEnds has each partition read only below its end. Call it before Run.
+func (w *Worker) SetEnds(ends map[record.Partition]int64) {
+	w.steer(func() { w.core.SetEnds(ends) })
+}
+
 // SetPaused stops or resumes the start of new batches.
 func (w *Worker) SetPaused(paused bool) {
 	w.steer(func() {

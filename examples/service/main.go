@@ -16,7 +16,7 @@
 // An operator can POST these to OPS_LISTEN:
 //
 //	/pause?topic=T&partition=3, /resume?topic=T   with no partition, all of them
-//	/seek?topic=T&partition=3&offset=1201, /seek?ago=1h
+//	/seek?topic=T&partition=3&offset=1201, /seek?ago=1h   the second only goes back
 //	/redrive   writes the dead letters again; those that fail go to their topic + ".again"
 package main
 
@@ -72,17 +72,18 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 	if err != nil {
 		return err
 	}
-	consume := func(cfg kqbatch.Config, p kqbatch.BatchProcessor, deadLetterTopic string) *kqbatch.Consumer {
+	consume := func(cfg kqbatch.Config, p kqbatch.BatchProcessor) *kqbatch.Consumer {
 		return kqbatch.New(kqbatch.NewKafka(s.kafka), cfg, p, telemetry.Option(), kqbatch.WithLogger(log),
 			kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
-			kqbatch.WithBisect(10), kqbatch.WithDeadLetterTopic(deadLetterTopic), kqbatch.WithDeadLetterLimit(100, time.Hour))
+			kqbatch.WithDeadLetterLimit(100, time.Hour))
 	}
-	consumer := consume(s.consumer, write, s.deadLetterTopic)
+	consumer := consume(s.consumer, write)
 	redrive := func(ctx context.Context) error { // its group remembers which letters are done
 		cfg := s.consumer
-		cfg.Topic, cfg.Topics, cfg.TopicPattern = s.deadLetterTopic, nil, ""
+		cfg.Topic, cfg.Topics, cfg.TopicPattern = s.consumer.DeadLetterTopic, nil, ""
+		cfg.DeadLetterTopic += ".again"
 		cfg.Group, cfg.InstanceID, cfg.Offset, cfg.Workers, cfg.StopAtEnd = cfg.Group+".redrive", "", "first", 1, true
-		return consume(cfg, kqbatch.Redrive(write), s.deadLetterTopic+".again").Run(ctx)
+		return consume(cfg, kqbatch.Redrive(write, s.consumer.Group)).Run(ctx)
 	}
 	if _, err := telemetry.Observe(consumer); err != nil {
 		return err

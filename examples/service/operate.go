@@ -35,7 +35,7 @@ func controls(consumer *kqbatch.Consumer, redrive func(context.Context) error) h
 		})
 	}
 	handle("/seek", func(r *http.Request) error { return seek(consumer, r) })
-	handle("/redrive", func(r *http.Request) error { return errors.Join(redrive(r.Context()), r.Context().Err()) })
+	handle("/redrive", func(r *http.Request) error { return redrive(r.Context()) })
 	return http.NewCrossOriginProtection().Handler(mux)
 }
 

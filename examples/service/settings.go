@@ -21,7 +21,6 @@ import (
 type settings struct {
 	kafka             kqbatch.KafkaConfig
 	consumer          kqbatch.Config
-	deadLetterTopic   string
 	listen, opsListen string
 }
 
@@ -35,9 +34,8 @@ func settingsFromEnv() (settings, error) {
 			CrashLimit: 3, ProcessTimeout: 15 * time.Second,
 			DrainTimeout: 25 * time.Second, // leaves 5 s of a 30 s grace period
 		},
-		deadLetterTopic: cmp.Or(env("KAFKA_DEAD_LETTER_TOPIC"), env("KAFKA_GROUP")+".dead"),
-		listen:          cmp.Or(env("LISTEN"), "127.0.0.1:8080"),
-		opsListen:       cmp.Or(env("OPS_LISTEN"), "127.0.0.1:8081"),
+		listen:    cmp.Or(env("LISTEN"), "127.0.0.1:8080"),
+		opsListen: cmp.Or(env("OPS_LISTEN"), "127.0.0.1:8081"),
 	}
 	var tlsErr, saslErr error
 	s.kafka.TLS, tlsErr = tlsFromEnv()
@@ -47,6 +45,7 @@ func settingsFromEnv() (settings, error) {
 		stallErr = fmt.Errorf("STALL_TIMEOUT: %w", stallErr)
 	}
 	envErr := s.consumer.LoadEnv("KAFKA")
+	s.consumer.DeadLetterTopic = cmp.Or(s.consumer.DeadLetterTopic, s.consumer.Group+".dead")
 	if env("KAFKA_GROUP") == "" || env("KAFKA_TOPIC")+env("KAFKA_TOPICS")+env("KAFKA_TOPIC_PATTERN") == "" {
 		envErr = errors.Join(envErr, errors.New("set KAFKA_TOPICS and KAFKA_GROUP"))
 	}

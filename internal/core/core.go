@@ -86,6 +86,8 @@ type Core struct {
 	hunter
 	drain drain
 
+	ends map[record.Partition]int64 // nil unless the worker is to stop at them
+
 	batches []*Batch // those that are not over, oldest first
 	watchAt time.Time
 	pace    pace

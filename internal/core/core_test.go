@@ -298,6 +298,27 @@ func TestPartitionsThatShareTheirBatchesNeedNotEarnProcessors(t *testing.T) {
 	assert.Len(t, w.steps, 7)
 }
 
+func TestNothingIsDeliveredPastTheEnds(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		p := drawPlan(t)
+		p.FlushInterval = time.Hour
+		w, ends := newWorld(p), map[record.Partition]int64{}
+		for i, log := range p.Logs {
+			ends[w.stored[i].Partition] = int64(rapid.IntRange(0, len(log)).Draw(t, "end"))
+		}
+		w.core.SetEnds(ends)
+		began := w.now
+		w.settleDownUnless("progress", 0, nil, func() bool {
+			return !slices.ContainsFunc(w.stored, func(pos source.Position) bool { return pos.Offset != ends[pos.Partition] })
+		}, func(s *step) {
+			for _, m := range s.messages {
+				require.Less(t, m.offset, ends[m.id])
+			}
+		})
+		require.Less(t, w.now.Sub(began), time.Hour)
+	})
+}
+
 func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
 	for left, want := range map[time.Duration]int{600 * time.Millisecond: 0, 800 * time.Millisecond: 1} {
 		w := backlogs(1, func(c *Config) { c.Processors = 1 })

@@ -105,7 +105,7 @@ func (p *pool) neediest() (best *lease) {
 func (c *Core) remainder(now time.Time, l *lease) reason {
 	awaitsRoom := len(l.inbox) > 0 && l.lanes.Len() < c.cfg.ChunkSize // it is next in turn for admission
 	switch {
-	case l.leaving, !awaitsRoom && c.due(now, l.lanes.offer.due):
+	case l.leaving, l.exhausted() && len(l.inbox) == 0, !awaitsRoom && c.due(now, l.lanes.offer.due):
 		return ripe
 	case !awaitsRoom && l.troubled() && len(c.leases) > 1 && 10*l.lanes.offer.Count < 9*c.cfg.ChunkSize: // it cannot be topped up
 	case len(l.inbox) > 0, *c.admittedBeside(l) >= c.cfg.BufferLen, c.memoryTier() >= c.ceiling(l):

@@ -85,6 +85,9 @@ func (c *Core) ask(l *lease) {
 	d.Held = l.troubled()
 	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0 && !l.large) && !l.stopped()
 	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
+	if l.exhausted() && l.overran { // until then it is fetched, which shows a position that the log does not have
+		d.Wanted, d.Trickle, d.Held = false, false, true
+	}
 	if d != l.demand {
 		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
 	}
@@ -107,6 +110,15 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 		c.reopen(now, l, source.Position{Partition: l.id, TopicID: b.TopicID, Offset: b.Span.To, Epoch: b.LeaderEpoch})
 		return
 	}
+	if b.Span.To > l.stopAt {
+		l.overran = true
+		c.stir(l)
+		if l.exhausted() {
+			c.ready.Freed = append(c.ready.Freed, b)
+			return
+		}
+		b.Clip(l.stopAt)
+	}
 	l.epochs.Add(b.Span.From, b.LeaderEpoch)
 	if l.finished != nil {
 		if err := l.finished.see(b); err != nil {
@@ -116,10 +128,11 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 	}
 	c.stir(l)
 	quiet := !l.lagging
-	l.next, l.lagging = b.Span.To, b.Span.To < b.Readable
+	l.next, l.lagging = b.Span.To, b.Span.To < min(b.Readable, l.stopAt)
 	if n := len(l.inbox); n > 0 && b.Len() == 0 && l.inbox[n-1].Len() == 0 {
 		l.inbox[n-1].Span.To = b.Span.To // gaps count as no bytes, so they must not pile up
 		l.inbox[n-1].Reset = l.inbox[n-1].Reset || b.Reset
+		c.ready.Freed = append(c.ready.Freed, b)
 		return
 	}
 	if b.Len() > 0 {

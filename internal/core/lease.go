@@ -31,6 +31,8 @@ type lease struct {
 	stream    uint64        // blocks of any other are stale
 	next      int64         // the end of what has been received
 	lagging   bool          // the log had more than that
+	stopAt    int64         // nothing from here on is delivered
+	overran   bool          // the log has been seen to go on past stopAt
 	inbox     []*block      // received, and not wholly admitted
 	inboxed   int           // messages in it
 	bytes     int
@@ -88,6 +90,17 @@ func (l *lease) troubled() bool {
 	return l.troubles > 0 || l.lanes.hung > 0 || l.commitFault.Err != nil || l.stopped() || l.hunted
 }
 
+// exhausted reports whether l has received all that it is to deliver.
+func (l *lease) exhausted() bool { return l.next >= l.stopAt }
+
+// SetEnds has each partition read only below its end, and one that has none not at all. Call it before Open.
+func (c *Core) SetEnds(ends map[record.Partition]int64) { c.ends = ends }
+
+// atEnds reports whether the worker has nothing left to do but commit.
+func (c *Core) atEnds() bool {
+	return c.ends != nil && !slices.ContainsFunc(c.leases, func(l *lease) bool { return l.due < l.stopAt })
+}
+
 // cover notes that the offsets of span are dispatched or need no work.
 func (l *lease) cover(span spans.Span) {
 	l.dispatched.Add(span)
@@ -137,6 +150,10 @@ func (c *Core) open(pos source.Position) *lease {
 	}
 	c.streams++
 	l := &lease{id: id, lanes: c.lanes[id], stream: c.streams, next: offset, frontier: offset, released: offset, due: offset, committed: offset}
+	l.stopAt = math.MaxInt64
+	if c.ends != nil {
+		l.stopAt = c.ends[id]
+	}
 	l.topicID, l.epochs = pos.TopicID, record.EpochsBefore(pos.Epoch)
 	if l.suspended = c.suspended != nil && c.suspended(id); c.cfg.SkipFinished {
 		l.finished = &finished{order: c.cfg.Order}

@@ -200,7 +200,7 @@ func (c *Core) commit(now time.Time) {
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
 	gap, pinning := c.cfg.CommitInterval, slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
 	switch {
-	case c.drain.begun, c.trial.lease != nil, pinning && (c.cfg.CrashLimit > 0 || len(c.seeks) > 0):
+	case c.drain.begun, c.atEnds(), c.trial.lease != nil, pinning && (c.cfg.CrashLimit > 0 || len(c.seeks) > 0):
 		gap = 0
 	case !c.cfg.Eager && 2*len(c.window) < c.cfg.Window && !pinning:
 		gap = max(gap, tick)

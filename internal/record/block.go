@@ -8,6 +8,7 @@ package record
 import (
 	"cmp"
 	"encoding/binary"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -95,6 +96,13 @@ func (b *Block) Cover(from, to int) spans.Span {
 		cover.To = b.Offset(to)
 	}
 	return cover
+}
+
+// Clip drops the part of the block from offset end on.
+func (b *Block) Clip(end int64) {
+	kept, _ := slices.BinarySearchFunc(b.entries, end, func(e entry, end int64) int { return cmp.Compare(e.offset, end) })
+	b.entries = b.entries[:kept]
+	b.Span.To = min(b.Span.To, end)
 }
 
 // Bytes returns the size of record i's key, value and headers.

@@ -14,7 +14,6 @@ import (
 type Member interface {
 	source.Member
 	Leave(context.Context) error
-	AwaitEnds(ctx context.Context, joined func() bool) bool
 }
 
 // A Cluster is a processor that brings its own messages.

@@ -1,0 +1,74 @@
+package kqbatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/record"
+)
+
+// endsPeriod is the time between two looks at the ends of the logs, or at the group's commits.
+const endsPeriod = 200 * time.Millisecond
+
+var errShortOfEnds = errors.New("kqbatch: StopAtEnd is set, and the consumer has stopped before its group reached the ends")
+
+// fixEnds tells the workers where the logs end now, and has the consumer stop once the group has got there.
+// It must return before any worker runs.
+func (c *Consumer) fixEnds() {
+	ends, err := c.listEnds(c.stopping)
+	for err != nil && c.stopping.Err() == nil {
+		c.endsFault.Store(new(err))
+		c.log.Retrying("StopAtEnd cannot find the ends of the topics", err)
+		cluster.Sleep(c.stopping, endsPeriod)
+		ends, err = c.listEnds(c.stopping)
+	}
+	c.endsFault.Store(nil)
+	if err != nil {
+		return
+	}
+	if c.cfg.TopicPattern != "" && !slices.ContainsFunc(c.client.Known().Names(), c.cfg.matcher()) {
+		c.halt(fmt.Errorf("StopAtEnd is set, and no topic matches TopicPattern %q; it is a regular expression for the whole name, such as orders-.*", c.cfg.TopicPattern))
+		return
+	}
+	for _, w := range c.workers {
+		w.SetEnds(ends)
+	}
+	go c.stopAt(ends)
+}
+
+func (c *Consumer) listEnds(ctx context.Context) (map[record.Partition]int64, error) {
+	layout, err := c.client.Layout(ctx, endsPeriod/2)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range layout.Names() {
+		if err := layout[name].Err; err != nil {
+			return nil, fmt.Errorf("topic %q: %w", name, err)
+		}
+	}
+	partitions := layout.Partitions()
+	offsets, failures := c.client.ListOffsets(ctx, partitions, cluster.LogEnd, !c.cfg.ReadUncommitted)
+	ends := map[record.Partition]int64{}
+	for _, p := range partitions {
+		if err := failures[p]; err != nil {
+			return nil, fmt.Errorf("topic %q, partition %d: %w", p.Topic, p.ID, err)
+		}
+		ends[p] = offsets[p].At
+	}
+	return ends, nil
+}
+
+// stopAt checks every partition each time, because a seek may have gone back.
+func (c *Consumer) stopAt(ends map[record.Partition]int64) {
+	for cluster.Sleep(c.stopping, endsPeriod) {
+		if !errors.Is(c.Healthy(), ErrNotJoined) && c.observer.Reached(c.stopping, ends) {
+			c.reachedEnds.Store(true)
+			c.log.Info("the group has reached the ends of its topics")
+			_ = c.stopInTime() // Run and Stop return it
+		}
+	}
+}
