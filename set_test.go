@@ -32,6 +32,54 @@ func TestSetTakesValuesAsPeopleTypeThem(t *testing.T) {
 	assert.Equal(t, RetryForever, cfg.MaxRetry)
 }
 
+func TestSetReadsAValueAsItWasMeant(t *testing.T) {
+	for _, tc := range []struct {
+		name, value string
+		want        Config
+	}{
+		{"chunk_bytes", "4.1MB", Config{ChunkBytes: 4_100_000}},
+		{"chunk_bytes", "0.001KiB", Config{ChunkBytes: 1}},
+		{"chunk_size", `"010" # for now`, Config{ChunkSize: 10}},
+		{"adaptive", "enabled", Config{Adaptive: true}},
+		{"group", " 0123#a\r", Config{Group: "0123#a"}},
+		{"topic_pattern", `'events\..*' # all of them`, Config{TopicPattern: `events\..*`}},
+		{"topics", `"a", "b" # c`, Config{Topics: []string{"a", "b"}}},
+		{"read_committed", "false", Config{ReadUncommitted: true}},
+		{"isolation.level", "READ_UNCOMMITTED", Config{ReadUncommitted: true}},
+		{"read_committed", "true", Config{}},
+	} {
+		var cfg Config
+		require.NoError(t, cfg.Set(tc.name, tc.value))
+		assert.Equal(t, tc.want, cfg, tc.value)
+	}
+}
+
+func TestLoadEnvRefusesAnotherNameForAFieldUnlessTheyAgree(t *testing.T) {
+	for name, tc := range map[string]struct{ value, field, same string }{
+		"APP_GROUP_ID":                {"indexer", "Group", "indexer"},
+		"APP_CONSUMER_GROUP":          {"indexer", "Group", "indexer"},
+		"APP_AUTO_OFFSET_RESET":       {"earliest", "Offset", "first"},
+		"APP_RETRIES":                 {"5", "MaxRetry", "5"},
+		"APP_PROCESS_TIMEOUT_SECONDS": {"15", "ProcessTimeout", "15s"},
+		"APP_SESSION_TIMEOUT_MS":      {"6000", "SessionTimeout", "6s"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv(name, tc.value)
+			var cfg Config
+			err := cfg.LoadEnv("APP")
+			require.ErrorContains(t, err, name)
+			require.ErrorContains(t, err, "the nearest is "+tc.field)
+			require.NoError(t, cfg.Set(tc.field, tc.same))
+			require.NoError(t, cfg.LoadEnv("APP"))
+		})
+	}
+	t.Setenv("\ufeffAPP_DEAD_LETTER_TOPIC", "dead")
+	t.Setenv("APP_ISOLATION_LEVEL", "read_uncommitted")
+	var cfg Config
+	require.NoError(t, cfg.LoadEnv("APP"))
+	assert.Equal(t, Config{DeadLetterTopic: "dead", ReadUncommitted: true}, cfg)
+}
+
 func TestEveryFieldCanBeSet(t *testing.T) {
 	for _, name := range fieldNames() {
 		var cfg Config
@@ -46,7 +94,16 @@ func TestSetNamesWhatIsWrongAndTheNearestRight(t *testing.T) {
 	for _, tc := range [][3]string{
 		{"max_retries", "3", `"max_retries" is no setting; the nearest is MaxRetry`},
 		{"ordering", "bykye", `Ordering is "bykye"; the nearest is "by_key"`},
-		{"adaptive", "ture", `the nearest is "true"`},
+		{"adaptive", "ture", "want true or false"},
+		{"group", `"indexer"`, "with quotes or a comment; want the name alone, such as indexer"},
+		{"group", "indexer # production", "with quotes or a comment"},
+		{"group.id", "indexer", "the nearest is Group"},
+		{"topic_pattern", `"events\\..*"`, "no topic's name has"},
+		{"topic_pattern", `a, b`, "no topic's name has"},
+		{"chunk_size", "10.000", "may mark thousands or a fraction"},
+		{"chunk_size", "10,000", "may mark thousands or a fraction"},
+		{"chunk_bytes", "1.500 MB", "may mark thousands or a fraction"},
+		{"isolation_level", "serializable", "read_committed, read_uncommitted"},
 		{"drain_timeout", "30", "want a number with a unit"},
 		{"flush_interval", "500ms", "WithFlushInterval can be finer"},
 		{"workers", "-1", "Workers is -1; want a positive count"},
