@@ -3,6 +3,8 @@ package kqbatch
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
+	"fmt"
 	"log/slog"
 	"math"
 	"strings"
@@ -54,6 +56,35 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	}
 	both := KafkaConfig{Brokers: []string{"a"}, SASL: plain.Mechanism{}, OAuthToken: func(context.Context) (string, error) { return "", nil }}
 	assert.ErrorContains(t, NewKafka(both).invalid.err(), "SASL and OAuthToken are both set")
+}
+
+func TestALoginThatShowsItsSecretNeedsTLSOrLoopback(t *testing.T) {
+	token := func(context.Context) (string, error) { return "", nil }
+	for want, cfg := range map[string]KafkaConfig{
+		"a PLAIN login would send its secret to kafka.invalid:9092 unencrypted": {Brokers: []string{"localhost, kafka.invalid"}, SASL: plain.Mechanism{}},
+		"OAUTHBEARER": {Brokers: []string{"kafka.invalid"}, OAuthToken: token},
+	} {
+		require.ErrorContains(t, NewKafka(cfg).invalid.err(), want)
+		encrypted, allowed, local := cfg, cfg, cfg
+		encrypted.TLS, allowed.AllowPlaintextLogin, local.Brokers = &tls.Config{}, true, []string{"LocalHost, 127.0.0.2, ::1"}
+		for _, cfg := range []KafkaConfig{encrypted, allowed, local} {
+			assert.Empty(t, NewKafka(cfg).invalid)
+		}
+	}
+}
+
+func TestPrintingTheSettingsShowsNoPassword(t *testing.T) {
+	cfg := KafkaConfig{Brokers: []string{"me:hunter2@a", "localhost"}, SASL: plain.Mechanism{Username: "me", Password: "hunter2"}}
+	k := NewKafka(cfg)
+	var out bytes.Buffer
+	for _, v := range []any{cfg, &cfg, k, *k, struct{ Kafka KafkaConfig }{cfg}} {
+		fmt.Fprintf(&out, "%v %+[1]v %#[1]v %[1]s %[1]d\n", v)
+		slog.New(slog.NewTextHandler(&out, nil)).Info("", "kafka", v)
+		slog.New(slog.NewJSONHandler(&out, nil)).Info("", "kafka", v)
+	}
+	fmt.Fprintf(&out, "%+v", struct{ kafka Kafka }{*k})
+	assert.NotContains(t, out.String(), "hunter2")
+	assert.Contains(t, out.String(), "{Brokers:[localhost:9092] ClientID:kqbatch TLS:false Login:PLAIN Rack:}")
 }
 
 func TestValidateNamesEachFaultAndItsFix(t *testing.T) {

@@ -5,6 +5,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
+	"io"
+	"log/slog"
 	"net"
 	"net/netip"
 	"strconv"
@@ -15,7 +18,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 )
 
-// KafkaConfig says how to reach a cluster.
+// KafkaConfig says how to reach a cluster. Printed or logged, it shows no secret.
 type KafkaConfig struct {
 	// Brokers has at least one "host:port". The port defaults to 9092, and an
 	// entry may be a comma-separated list.
@@ -29,6 +32,9 @@ type KafkaConfig struct {
 	// OAuthToken, if set, logs in with OAUTHBEARER instead. It is asked at each login,
 	// from many goroutines, so it should keep a token until that is about to expire.
 	OAuthToken func(context.Context) (string, error)
+	// AllowPlaintextLogin lets PLAIN and OAUTHBEARER, which send their secret as it is, log in
+	// without TLS to a broker that is not on loopback. Set it where a tunnel or a mesh encrypts.
+	AllowPlaintextLogin bool
 	// Rack, if set, lets brokers with a replica selector serve fetches from the
 	// replica whose broker.rack is the same.
 	Rack string
@@ -39,15 +45,15 @@ type KafkaConfig struct {
 // Kafka is the settings that consumers and producers share. It holds no
 // connections, and needs no closing.
 type Kafka struct {
-	cfg     cluster.Config
+	cfg     *cluster.Config // a pointer, so that fmt shows no password even where it cannot call Format
 	invalid faults
 }
 
 // NewKafka does no I/O. Faults in cfg are reported by Start, Push and Send.
 func NewKafka(cfg KafkaConfig) *Kafka {
-	k := &Kafka{cfg: cluster.Config{
+	k := &Kafka{cfg: &cluster.Config{
 		ClientID: cmp.Or(strings.TrimSpace(cfg.ClientID), "kqbatch"), Rack: strings.TrimSpace(cfg.Rack),
-		TLS: cfg.TLS, SASL: cfg.SASL, OAuthToken: cfg.OAuthToken, Dial: cfg.Dial,
+		TLS: cfg.TLS, SASL: cfg.SASL, OAuthToken: cfg.OAuthToken, Dial: cfg.Dial, AllowPlaintextLogin: cfg.AllowPlaintextLogin,
 	}}
 	list := strings.Join(cfg.Brokers, ",")
 	list = list[max(strings.LastIndex(list, "@"), 0):] // what precedes may be a password, commas and all
@@ -58,10 +64,14 @@ func NewKafka(cfg KafkaConfig) *Kafka {
 		address, err := brokerAddress(entry)
 		if err != nil { // a URL's query, or the rest of a connection string, may hold a key
 			k.invalid.add("Brokers has %q; %v", strings.TrimPrefix(entry[:strings.IndexAny(entry+"?", "?;")], "@"), err)
+			continue
+		}
+		if err := k.cfg.CheckLogin(address); err != nil {
+			k.invalid.add("%w", err)
 		}
 		k.cfg.Brokers = append(k.cfg.Brokers, address)
 	}
-	if len(k.cfg.Brokers) == 0 {
+	if len(k.cfg.Brokers)+len(k.invalid) == 0 {
 		k.invalid.add(`Brokers is empty; want at least one address, such as "localhost:9092"`)
 	}
 	if cfg.SASL != nil && cfg.OAuthToken != nil {
@@ -94,10 +104,33 @@ func brokerAddress(entry string) (string, error) {
 
 // settings returns k's configuration, and adds its faults to f. k may be nil.
 func (k *Kafka) settings(f *faults) cluster.Config {
-	if k == nil || len(k.cfg.Brokers)+len(k.invalid) == 0 {
+	if k == nil || k.cfg == nil {
 		f.add("the *Kafka is nil or zero; want the result of NewKafka with Brokers")
 		return cluster.Config{}
 	}
 	*f = append(*f, k.invalid...)
-	return k.cfg
+	return *k.cfg
 }
+
+// String shows the settings that are no secret.
+func (k Kafka) String() string {
+	if k.cfg == nil {
+		return "{}"
+	}
+	return fmt.Sprintf("{Brokers:%v ClientID:%s TLS:%t Login:%s Rack:%s}", k.cfg.Brokers, k.cfg.ClientID, k.cfg.TLS != nil, cmp.Or(k.cfg.Login(), "none"), k.cfg.Rack)
+}
+
+// Format prints String, for every verb.
+func (k Kafka) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, k.String()) }
+
+// LogValue is String, for log/slog.
+func (k Kafka) LogValue() slog.Value { return slog.StringValue(k.String()) }
+
+// String shows the settings that are no secret.
+func (cfg KafkaConfig) String() string { return NewKafka(cfg).String() }
+
+// Format prints String, for every verb.
+func (cfg KafkaConfig) Format(f fmt.State, verb rune) { NewKafka(cfg).Format(f, verb) }
+
+// LogValue is String, for log/slog.
+func (cfg KafkaConfig) LogValue() slog.Value { return NewKafka(cfg).LogValue() }

@@ -25,6 +25,32 @@ type Config struct {
 	SASL       sasl.Mechanism
 	OAuthToken func(context.Context) (string, error)
 	Dial       func(ctx context.Context, network, address string) (net.Conn, error)
+
+	AllowPlaintextLogin bool
+}
+
+// Login returns the name of the SASL mechanism, or "" for none.
+func (cfg Config) Login() string {
+	switch {
+	case cfg.SASL != nil:
+		return cfg.SASL.Name()
+	case cfg.OAuthToken != nil:
+		return "OAUTHBEARER"
+	}
+	return ""
+}
+
+// CheckLogin refuses a login that would send its secret over the network as it is.
+func (cfg Config) CheckLogin(address string) error {
+	bare := cfg.Login() == "PLAIN" || cfg.Login() == "OAUTHBEARER"
+	if !bare || cfg.TLS != nil || cfg.AllowPlaintextLogin {
+		return nil
+	}
+	host, _, _ := net.SplitHostPort(address)
+	if strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback() {
+		return nil
+	}
+	return fmt.Errorf("a %s login would send its secret to %s unencrypted; set KafkaConfig.TLS, or AllowPlaintextLogin if something else encrypts the connection", cfg.Login(), address)
 }
 
 // options ties dials and logins to open, and gives each timeout.
@@ -54,6 +80,9 @@ func (cfg Config) options(open context.Context, timeout time.Duration) []kgo.Opt
 
 // dial applies TLS itself, because franz-go takes either a dialer or TLS.
 func (cfg Config) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	if err := cfg.CheckLogin(address); err != nil { // the metadata can name any host
+		return nil, err
+	}
 	dial := cfg.Dial
 	if dial == nil {
 		dial = new(net.Dialer).DialContext
