@@ -2,6 +2,8 @@
 package logs
 
 import (
+	"maps"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -10,8 +12,9 @@ import (
 // quiet is how long a repeated line is held back.
 const quiet = 30 * time.Second
 
-// maxLines bounds the lines that are remembered.
-const maxLines = 64
+// maxCauses bounds the causes that are remembered for one message. There are few messages, and
+// each has its own room, so that a flood of one hides no other.
+const maxCauses = 16
 
 // A Sink is the user's logger.
 type Sink interface {
@@ -32,14 +35,12 @@ type recent struct {
 	once sync.Map // of the messages given to WarnOnce
 
 	mu    sync.Mutex
-	lines map[line]time.Time
+	lines map[string]map[string]time.Time // when each message was logged with each cause
 }
-
-type line struct{ msg, cause string }
 
 // New returns a logger that writes to sink.
 func New(sink Sink) *Logger {
-	return &Logger{sink: sink, recent: &recent{lines: map[line]time.Time{}}}
+	return &Logger{sink: sink, recent: &recent{lines: map[string]map[string]time.Time{}}}
 }
 
 // With returns a logger that adds fields to each line and shares l's flood control.
@@ -66,7 +67,7 @@ func (l *Logger) WarnOnce(msg string, args ...any) {
 
 // Seldom logs a warning at most once in 30 s.
 func (l *Logger) Seldom(msg string, args ...any) {
-	if l.recent.admit(line{msg: msg}) {
+	if l.recent.admit(msg, "") {
 		l.Warn(msg, args...)
 	}
 }
@@ -80,29 +81,30 @@ func (l *Logger) Error(msg string, args ...any) {
 // the first time and every 30 s after, and at debug level in between.
 func (l *Logger) Retrying(msg string, err error, args ...any) {
 	log := l.sink.Debug
-	if l.recent.admit(line{msg, withoutDigits(err.Error())}) {
+	if l.recent.admit(msg, kindOf(err)) {
 		log = l.sink.Error
 	}
 	log("kqbatch: "+msg, slices.Concat(l.fields, args, []any{"error", err})...)
 }
 
-func (r *recent) admit(l line) bool {
+func (r *recent) admit(msg, cause string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	now := time.Now()
-	for old, at := range r.lines {
-		if now.Sub(at) >= quiet {
-			delete(r.lines, old)
-		}
+	causes := r.lines[msg]
+	if causes == nil {
+		causes = map[string]time.Time{}
+		r.lines[msg] = causes
 	}
-	if _, seen := r.lines[l]; seen || len(r.lines) >= maxLines {
+	maps.DeleteFunc(causes, func(_ string, at time.Time) bool { return time.Since(at) >= quiet })
+	if _, seen := causes[cause]; seen || len(causes) >= maxCauses {
 		return false
 	}
-	r.lines[l] = now
+	causes[cause] = time.Now()
 	return true
 }
 
-// withoutDigits makes errors that differ only in a port or an offset compare equal.
-func withoutDigits(s string) string {
-	return string(slices.DeleteFunc([]byte(s), func(c byte) bool { return '0' <= c && c <= '9' }))
-}
+// identifier matches a word with a digit in it: a port, an offset, a request id.
+var identifier = regexp.MustCompile(`[\w-]*\d[\w-]*`)
+
+// kindOf makes errors that differ only in their identifiers compare equal.
+func kindOf(err error) string { return identifier.ReplaceAllString(err.Error(), "") }
