@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -19,6 +20,9 @@ func partitionID(partition int) attribute.KeyValue {
 
 // Observe reports a consumer's lag, held partitions, window use, head age, limit and
 // time throttled at each collection, until the registration is unregistered.
+//
+// If consumers of one process have the same Group and Name, the second and later ones
+// have the attribute kqbatch.instance, from 1.
 func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, error) {
 	lag, lagErr := t.meter.Int64ObservableGauge("kqbatch.partition.lag", metric.WithUnit("{offset}"),
 		metric.WithDescription("Distance from the committed offset to the end of the log."))
@@ -35,13 +39,12 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 	if err := errors.Join(lagErr, windowErr, ageErr, heldErr, limitErr, throttledErr); err != nil {
 		return nil, err
 	}
-	return t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
+	id := claimIdentity(consumer.Stats())
+	who := metric.WithAttributes(id.attributes()...)
+	registration, err := t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		stats := consumer.Stats()
-		who := metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group))
-		if stats.Name != "" {
-			who = metric.WithAttributes(semconv.MessagingConsumerGroupName(stats.Group), attribute.String("kqbatch.name", stats.Name))
-		}
-		if o.ObserveFloat64(throttled, stats.ThrottledSeconds, who); stats.Limit > 0 {
+		o.ObserveFloat64(throttled, stats.ThrottledSeconds, who)
+		if stats.Limit > 0 {
 			o.ObserveInt64(limit, int64(stats.Limit), who)
 		}
 		for _, p := range stats.Partitions {
@@ -63,4 +66,19 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 		}
 		return nil
 	}, lag, window, age, held, limit, throttled)
+	if err != nil {
+		id.release()
+		return nil, err
+	}
+	return &observation{registration, sync.OnceFunc(id.release)}, nil
+}
+
+type observation struct {
+	metric.Registration
+	release func()
+}
+
+func (o *observation) Unregister() error {
+	defer o.release()
+	return o.Registration.Unregister()
 }

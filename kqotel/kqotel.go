@@ -32,8 +32,7 @@ type Config struct {
 	Propagator propagation.TextMapPropagator
 }
 
-// Telemetry holds the instruments. One may serve many consumers; those of one
-// group then need different Names, or their gauges collide.
+// Telemetry holds the instruments. One may serve many consumers.
 type Telemetry struct {
 	meter      metric.Meter
 	tracer     trace.Tracer

@@ -92,3 +92,28 @@ func TestTheLimitAndTheTimeThrottledAreObserved(t *testing.T) {
 	assert.EqualValues(t, 3, got["kqbatch.concurrency.limit"].(metricdata.Gauge[int64]).DataPoints[0].Value)
 	assert.True(t, got["kqbatch.throttled.time"].(metricdata.Sum[float64]).IsMonotonic)
 }
+
+func TestTwoConsumersOfOneGroupHaveGaugesOfTheirOwn(t *testing.T) {
+	reader := sdkmetric.NewManualReader()
+	provider := sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))
+	idle := kqbatch.ProcessorFunc(func(context.Context, []kafka.Message) error { return nil })
+	for _, processors := range []int{1, 2} {
+		telemetry, err := New(Config{MeterProvider: provider})
+		require.NoError(t, err)
+		cfg := kqbatch.Config{Topic: "t", Group: "twins", Adaptive: true, Workers: 1, Processors: processors}
+		registration, err := telemetry.Observe(kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{"localhost"}}), cfg, idle))
+		require.NoError(t, err)
+		defer func() { assert.NoError(t, registration.Unregister()) }()
+	}
+	var collected metricdata.ResourceMetrics
+	require.NoError(t, reader.Collect(t.Context(), &collected))
+	limits := map[string]int64{}
+	for _, m := range collected.ScopeMetrics[0].Metrics {
+		if m.Name == "kqbatch.concurrency.limit" {
+			for _, point := range m.Data.(metricdata.Gauge[int64]).DataPoints {
+				limits[point.Attributes.Encoded(attribute.DefaultEncoder())] = point.Value
+			}
+		}
+	}
+	assert.Equal(t, map[string]int64{"messaging.consumer.group.name=twins": 1, "kqbatch.instance=1,messaging.consumer.group.name=twins": 2}, limits)
+}

@@ -85,9 +85,11 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 		cfg.Group, cfg.InstanceID, cfg.Offset, cfg.Workers, cfg.StopAtEnd = cfg.Group+".redrive", "", "first", 1, true
 		return consume(cfg, kqbatch.Redrive(write, s.consumer.Group)).Run(ctx)
 	}
-	if _, err := telemetry.Observe(consumer); err != nil {
+	gauges, err := telemetry.Observe(consumer)
+	if err != nil {
 		return err
 	}
+	defer gauges.Unregister() //nolint:errcheck // the process is ending
 
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
