@@ -24,8 +24,9 @@ import (
 // BatchError, Permanent, Throttled and Fatal for the other answers.
 //
 // The processor may keep, sort or overwrite the slice: every attempt gets a new
-// one. It may change the bytes of keys, values and headers only in a call that
-// returns nil. A message that is kept pins the buffer that it points into, about
+// one. The bytes of keys, values and headers are read-only: retries and dead letters
+// share them. Under the race detector and in kqtest, a failed call that has changed
+// them is Fatal. A message that is kept pins the buffer that it points into, about
 // 256 KiB or one record batch, and up to MaxBytes while a backlog goes through at
 // full speed. So copy what is kept for long. With Config.ReuseBuffers, nothing may
 // be kept without a copy.

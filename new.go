@@ -124,7 +124,10 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}
 	standIn, rehearsal := processor.(standin.Cluster)
-	if pipeline.Reuse, pipeline.Spoil = cfg.ReuseBuffers, cfg.ReuseBuffers && (racing || rehearsal); rehearsal {
+	pipeline.CheckBytes = racing || rehearsal
+	pipeline.Reuse = cfg.ReuseBuffers
+	pipeline.Spoil = cfg.ReuseBuffers && pipeline.CheckBytes
+	if rehearsal {
 		pipeline.FlushInterval, pipeline.CommitInterval = 2*time.Millisecond, 0
 		pipeline.Backoff, pipeline.NoHolds, pipeline.GaveUp = standIn.Pause, true, standIn.GaveUp
 		if c.deadLetters != nil {

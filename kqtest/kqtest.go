@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -20,6 +21,7 @@ import (
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/standin"
+	"github.com/kqbatch/kqbatch/worker"
 )
 
 // A Result is what a run came to.
@@ -42,6 +44,10 @@ const (
 
 // Run consumes msgs with p, and returns when each is settled or a Fatal error has stopped the consumer.
 // It fails the test, with the cause, if neither can come: as when a message is retried for ever.
+// It also fails it if a failed call has changed the bytes of its messages.
+//
+// Run itself takes the messages that are given up on. A real consumer holds them, unless
+// it has an error handler or a place for dead letters.
 //
 // It fills in what is missing of the topic, the group, and each message's topic and time. A message
 // keeps its offset if that is above the one before it in its partition, and otherwise gets the
@@ -81,6 +87,9 @@ func Run(t testing.TB, cfg kqbatch.Config, p kqbatch.BatchProcessor, msgs []kafk
 	}
 	if stuck != nil {
 		t.Fatal(stuck)
+	}
+	if errors.Is(err, worker.ErrBytesChanged) {
+		t.Fatal(err)
 	}
 	slices.SortFunc(r.failed, func(a, b kqbatch.Failure) int {
 		return cmp.Or(partitionOf(a.Message).Compare(partitionOf(b.Message)), cmp.Compare(a.Message.Offset, b.Message.Offset))
@@ -167,10 +176,10 @@ func (r *run) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	return r.processor.ProcessBatch(ctx, msgs)
 }
 
-func (r *run) Member(worker, workers int) standin.Member {
+func (r *run) Member(id, workers int) standin.Member {
 	var share []record.Partition
 	for i, p := range slices.SortedFunc(maps.Keys(r.logs), record.Partition.Compare) {
-		if i%workers == worker {
+		if i%workers == id {
 			share = append(share, p)
 		}
 	}

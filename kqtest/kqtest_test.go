@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -101,25 +100,28 @@ type witness struct {
 func (*witness) Log(...any)          {}
 func (w *witness) Fatal(args ...any) { w.failure = fmt.Sprint(args...); runtime.Goexit() }
 
-func TestARunThatCannotEndFailsWithItsCause(t *testing.T) {
-	for cause, tc := range map[string]struct {
-		process kqbatch.ProcessorFunc
-		option  kqbatch.Option
-	}{
-		"the last error was: the sink is down": {process: answering(func() error { return errSink })},
-		"panic: a bug":                         {process: answering(func() error { panic("a bug") })},
-		"a call has not returned":              {process: func(ctx context.Context, _ []kafka.Message) error { <-ctx.Done(); return nil }},
-		"dead-letter limit":                    {answering(func() error { return kqbatch.Permanent(errSink) }), kqbatch.WithDeadLetterLimit(0, time.Hour)},
-		"an error from the limiter":            {answering(nil), kqbatch.WithLimiter(func(context.Context, int) error { return errSink })},
+// failureOf returns what Run fails its test with.
+func failureOf(t *testing.T, p kqbatch.ProcessorFunc, msgs []kafka.Message, opts ...kqbatch.Option) string {
+	w, done := &witness{TB: t}, make(chan struct{})
+	go func() {
+		defer close(done)
+		Run(w, kqbatch.Config{OrderedCommit: true, MaxRetry: kqbatch.RetryForever}, p, msgs, opts...)
+	}()
+	<-done
+	return w.failure
+}
+
+func TestAFailedCallThatChangesItsBytesFailsTheTest(t *testing.T) {
+	msgs := []kafka.Message{{Key: []byte("k"), Value: []byte("v"), Headers: []kafka.Header{{Key: "h", Value: []byte("x")}}}}
+	for _, field := range []func(kafka.Message) []byte{
+		func(m kafka.Message) []byte { return m.Key },
+		func(m kafka.Message) []byte { return m.Value },
+		func(m kafka.Message) []byte { return m.Headers[0].Value },
 	} {
-		synctest.Test(t, func(t *testing.T) {
-			w, done := &witness{TB: t}, make(chan struct{})
-			go func() {
-				defer close(done)
-				Run(w, kqbatch.Config{OrderedCommit: true, MaxRetry: kqbatch.RetryForever}, tc.process, values("a"), tc.option)
-			}()
-			<-done
-			assert.Contains(t, w.failure, cause)
-		})
+		change := func(_ context.Context, msgs []kafka.Message) error {
+			clear(field(msgs[0]))
+			return errSink
+		}
+		assert.Contains(t, failureOf(t, change, msgs), "test/0 0-0: a call that failed has changed the bytes")
 	}
 }

@@ -61,6 +61,7 @@ type Config struct {
 	Limiter  func(ctx context.Context, messages int) error
 
 	Reuse, Spoil     bool // buffers; what is recycled
+	CheckBytes       bool // stop if a failed call has changed them
 	ProcessTimeout   time.Duration
 	RetryInterval    time.Duration
 	Backoff          func(attempt int, err error) time.Duration

@@ -2,12 +2,24 @@ package worker
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/core"
 )
+
+// ErrBytesChanged stops a consumer that checks for it.
+var ErrBytesChanged = errors.New("a call that failed has changed the bytes of its messages, which a retry or a dead letter would have too; they are read-only, so change a copy")
+
+// checksum is 0 unless the worker checks the bytes of its messages.
+func (w *Worker) checksum(runs []core.Run) uint32 {
+	if !w.cfg.CheckBytes {
+		return 0
+	}
+	return core.Checksum(runs)
+}
 
 // A tray is the slice in which one goroutine serves its calls, under ReuseBuffers.
 type tray []kafka.Message

@@ -102,6 +102,7 @@ func (t *task) call(call core.Call, tray *tray) {
 		return
 	}
 	var res core.Result
+	before := t.checksum(call.Runs)
 	protect(func() error {
 		if res = t.classify(t.process(t.serve(tray, call.Runs)), call.Runs); res.Err != nil {
 			res.Fatal = res.Fatal || t.halt(res.Err)
@@ -112,6 +113,10 @@ func (t *task) call(call core.Call, tray *tray) {
 		if tray.takeBack(); out.panicked {
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
 			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
+		}
+		if res.Err != nil && t.checksum(call.Runs) != before {
+			res.Err = Fatal(fmt.Errorf("%s: %w", describe(core.Extents(call.Runs)), ErrBytesChanged))
+			res.Fatal = t.halt(res.Err)
 		}
 		if res.Err != nil {
 			t.cfg.Stopping() // so that the core hears of a stop before the failure that it has caused

@@ -82,6 +82,16 @@ func Fill(msgs []kafka.Message, runs []Run) {
 	}
 }
 
+// Checksum covers the bytes of the records in runs.
+func Checksum(runs []Run) (sum uint32) {
+	for _, r := range runs {
+		for i := r.from; i < r.to; i++ {
+			sum = r.block.Checksum(sum, i)
+		}
+	}
+	return sum
+}
+
 // Places yields the partition and offset of each record in runs.
 func Places(runs []Run) iter.Seq2[record.Partition, int64] {
 	return func(yield func(record.Partition, int64) bool) {

@@ -8,6 +8,7 @@ package record
 import (
 	"cmp"
 	"encoding/binary"
+	"hash/crc32"
 	"slices"
 	"time"
 
@@ -115,6 +116,16 @@ func (b *Block) Bytes(i int) int {
 		size += len(key) + len(value)
 	}
 	return size
+}
+
+// Checksum returns sum, updated with the key, value and headers of record i.
+func (b *Block) Checksum(sum uint32, i int) uint32 {
+	e := &b.entries[i]
+	n, end := b.headerCount(e)
+	for range n {
+		_, _, end = b.header(end)
+	}
+	return crc32.Update(sum, crc32.IEEETable, b.data[e.key:end])
 }
 
 // Fill sets msgs, which must be zero, to the records from index from on.
