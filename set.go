@@ -71,7 +71,7 @@ func (c *Config) setIsolation(name, text string, read func(string) (bool, error)
 	return nil
 }
 
-var comment = regexp.MustCompile(`(^|\s)#.*`)
+var comment = regexp.MustCompile(`(\s#|^#\s).*`)
 
 // unwrap returns a value without what a shell would have removed. Docker and systemd read their
 // files with no shell.
