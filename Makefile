@@ -9,10 +9,11 @@ OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastReleas
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
 # The simulated sinks of internal/flow have no goroutines, so the race detector would only slow them.
+# Tests on a fake clock are left out of race builds: see test/sim/doc.go.
 test:
 	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test $$(go list work | grep -v internal/flow)
-	go test -count=1 -vet=off ./internal/flow
-	go test -race -count=1 -vet=off ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=30
+	go test -count=1 -vet=off -skip TestSchedules ./internal/flow ./kqtest ./test/sim
+	go test -count=1 -vet=off ./internal/core ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=100
 	GOWORK=off go vet ./...
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
