@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -26,6 +27,24 @@ func ExampleDecode() {
 	// Output:
 	// order 7
 	// 1 of the batch's messages failed, the first at orders/0 offset 1: the value does not decode as kqbatch_test.order: it is not JSON at byte 5
+}
+
+func ExampleDecodeWith() {
+	decode := func(_ context.Context, m kafka.Message) (int, error) {
+		n, err := strconv.Atoi(string(m.Value)) // or ask a schema registry, and return its outage as it is
+		if err != nil {
+			return 0, kqbatch.Permanent(errors.New("the value is no number"))
+		}
+		return n, nil
+	}
+	write := kqbatch.DecodeWith(decode, func(_ context.Context, numbers []kqbatch.Decoded[int]) error {
+		fmt.Println("writing", numbers[0].Value)
+		return nil
+	})
+	fmt.Println(consume([]string{"seven", "7"}, kqbatch.Config{}, write))
+	// Output:
+	// writing 7
+	// <nil>
 }
 
 // Give the processor to a consumer of the dead-letter topic, with Config.StopAtEnd.

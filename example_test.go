@@ -8,28 +8,24 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
-	"time"
 
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch"
 )
 
-// A consumer that drops nothing: an outage is retried for as long as it lasts,
-// and a message that can never be written goes to a dead-letter topic.
+// A consumer that drops nothing: a batch that fails is retried for as long as it takes.
 func Example() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 
 	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{"localhost:9092"}})
-	cfg := kqbatch.Config{Topic: "orders", Group: "indexer", Offset: "first", OrderedCommit: true, MaxRetry: kqbatch.RetryForever}
+	cfg := kqbatch.Config{Topic: "orders", Group: "indexer", Offset: "first", OrderedCommit: true}
 	write := func(_ context.Context, msgs []kafka.Message) error {
 		log.Printf("writing %d messages", len(msgs))
 		return nil
 	}
-	consumer := kqbatch.New(k, cfg, kqbatch.ProcessorFunc(write),
-		kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
-		kqbatch.WithDeadLetterTopic("orders.dead"))
+	consumer := kqbatch.New(k, cfg, kqbatch.ProcessorFunc(write))
 	if err := consumer.Run(ctx); err != nil {
 		log.Print(err)
 	}

@@ -48,5 +48,5 @@ func run(ctx context.Context, brokers, topic, group, url string, quota uint) err
 	return kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{brokers}}), cfg, &sink{url: url},
 		kqbatch.WithLimiter(rate.NewLimiter(rate.Limit(quota), cfg.ChunkSize).WaitN),
 		kqbatch.WithBackoff(kqbatch.ExponentialBackoff(100*time.Millisecond, 30*time.Second)),
-		kqbatch.WithBisect(10), kqbatch.WithDeadLetterTopic(topic+".dead")).Run(ctx)
+		kqbatch.WithDeadLetterTopic(topic+".dead")).Run(ctx)
 }
