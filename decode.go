@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/url"
 	"reflect"
@@ -110,7 +111,9 @@ func (e *undecodable) Unwrap() error { return e.cause }
 
 func (e *undecodable) Error() string {
 	why := fmt.Sprintf("%T", e.cause)
-	if syntax, ok := errors.AsType[*json.SyntaxError](e.cause); ok {
+	if errors.Is(e.cause, io.ErrUnexpectedEOF) {
+		why = io.ErrUnexpectedEOF.Error()
+	} else if syntax, ok := errors.AsType[*json.SyntaxError](e.cause); ok {
 		why = fmt.Sprintf("it is not JSON at byte %d", syntax.Offset)
 	} else if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](e.cause); ok {
 		why = fmt.Sprintf("the JSON before byte %d is no %v", mismatch.Offset, mismatch.Type)

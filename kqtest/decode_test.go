@@ -92,7 +92,7 @@ func TestUnderAnOrderingDecodeWritesNothingTwice(t *testing.T) {
 }
 
 func TestOnlyAnErrorAboutTheValueGivesAMessageUp(t *testing.T) {
-	_, badURL := url.Parse(":secret")
+	badURL := new(url.URL).UnmarshalBinary([]byte(":secret"))
 	for _, tc := range []struct {
 		err     error
 		givenUp bool
