@@ -42,22 +42,23 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 		answer       func(batch) error
 		again, given []int64
 	}{
-		"a nil BatchError":    {0, func(batch) error { return (*kqbatch.BatchError)(nil) }, nil, nil},
-		"an empty one":        {0, func(batch) error { return &kqbatch.BatchError{} }, nil, nil},
-		"a wrapped empty one": {0, func(batch) error { return fmt.Errorf("flush failed: %w", &kqbatch.BatchError{}) }, all, nil},
-		"a wrapped nil one":   {0, func(batch) error { return &bulkError{} }, all, nil},
-		"nil ones, joined":    {0, func(b batch) error { return errors.Join((*kqbatch.BatchError)(nil), naming(b, errSink, 1)) }, []int64{1}, nil},
-		"named messages":      {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},
-		"a permanent one":     {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), naming(b, errSink, 2)) }, []int64{2}, []int64{1}},
-		"all named for good":  {0, func(b batch) error { return kqbatch.Permanent(naming(b, errSink, 1, 2)) }, nil, []int64{1, 2}},
-		"a permanent batch":   {0, func(batch) error { return errPoison }, all, nil}, // in halves
-		"not to be bisected":  {0, func(batch) error { return errPoison }, nil, all},
-		"another error too":   {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), errSink) }, all, nil},
-		"a stranger":          {0, func(batch) error { return naming(batch{{Offset: 1}}, errPoison, 1) }, all, nil},
-		"ByKey":               {kqbatch.ByKey, func(b batch) error { return naming(b, errSink, 2) }, []int64{2, 4}, nil},
-		"ByKey, for good":     {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0) }, []int64{2, 4}, []int64{0}},
-		"ByKey, in turn":      {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0, 4) }, []int64{2, 4}, []int64{0}},
-		"ByPartition":         {kqbatch.ByPartition, func(b batch) error { return naming(b, errSink, 3) }, []int64{3, 4, 5}, nil},
+		"a nil BatchError":      {0, func(batch) error { return (*kqbatch.BatchError)(nil) }, nil, nil},
+		"an empty one":          {0, func(batch) error { return &kqbatch.BatchError{} }, nil, nil},
+		"a wrapped empty one":   {0, func(batch) error { return fmt.Errorf("flush failed: %w", &kqbatch.BatchError{}) }, all, nil},
+		"an empty one for good": {0, func(batch) error { return kqbatch.Permanent(&kqbatch.BatchError{}) }, all, nil},
+		"a wrapped nil one":     {0, func(batch) error { return &bulkError{} }, all, nil},
+		"nil ones, joined":      {0, func(b batch) error { return errors.Join((*kqbatch.BatchError)(nil), naming(b, errSink, 1)) }, []int64{1}, nil},
+		"named messages":        {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},
+		"a permanent one":       {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), naming(b, errSink, 2)) }, []int64{2}, []int64{1}},
+		"all named for good":    {0, func(b batch) error { return kqbatch.Permanent(naming(b, errSink, 1, 2)) }, nil, []int64{1, 2}},
+		"a permanent batch":     {0, func(batch) error { return errPoison }, all, nil}, // in halves
+		"not to be bisected":    {0, func(batch) error { return errPoison }, nil, all},
+		"another error too":     {0, func(b batch) error { return errors.Join(naming(b, errPoison, 1), errSink) }, all, nil},
+		"a stranger":            {0, func(batch) error { return naming(batch{{Offset: 1}}, errPoison, 1) }, all, nil},
+		"ByKey":                 {kqbatch.ByKey, func(b batch) error { return naming(b, errSink, 2) }, []int64{2, 4}, nil},
+		"ByKey, for good":       {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0) }, []int64{2, 4}, []int64{0}},
+		"ByKey, in turn":        {kqbatch.ByKey, func(b batch) error { return naming(b, errPoison, 0, 4) }, []int64{2, 4}, []int64{0}},
+		"ByPartition":           {kqbatch.ByPartition, func(b batch) error { return naming(b, errSink, 3) }, []int64{3, 4, 5}, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, 1)

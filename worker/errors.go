@@ -162,14 +162,25 @@ func (e *BatchError) Unwrap() []error {
 
 var joinType = reflect.TypeOf(errors.Join(errors.ErrUnsupported))
 
-// named returns the failures of the BatchErrors in err, and whether they are
+// named is collect for a processor's whole answer. If that names no message, an empty
+// BatchError is success only when it is the answer itself.
+func named(err error) (failures []namedError, only bool) {
+	failures, only = collect(err, false)
+	if _, bare := err.(*BatchError); bare || len(failures) > 0 { //nolint:errorlint // a wrapped one is what it tells apart
+		return failures, only
+	}
+	inner, _ := errors.AsType[*BatchError](err)
+	return nil, only && inner == nil
+}
+
+// collect returns the failures of the BatchErrors in err, and whether they are
 // all that it says. errors.As alone would take a BatchError joined with a failed
 // flush as word that the other messages were written.
 //
 // wrapped says that err is inside an error with a meaning of its own, which
 // Permanent and errors.Join are not. A nil or empty *BatchError there does not
 // explain that error.
-func named(err error, wrapped bool) (failures []namedError, only bool) {
+func collect(err error, wrapped bool) (failures []namedError, only bool) {
 	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
 	case *BatchError:
 		if err.Err() == nil {
@@ -177,7 +188,7 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 		}
 		return err.failures, true
 	case *classified:
-		inner, only := named(err.error, wrapped)
+		inner, only := collect(err.error, wrapped)
 		for _, f := range inner {
 			f.err = &classified{f.err, err.permanent}
 			failures = append(failures, f)
@@ -185,17 +196,17 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 		return failures, only
 	case *fatal:
 	case *throttled:
-		inner, only := named(err.error, true)
+		inner, only := collect(err.error, true)
 		for _, f := range inner {
 			f.err = &throttled{f.err, err.hold}
 			failures = append(failures, f)
 		}
 		return failures, only
 	case interface{ Unwrap() error }:
-		return named(err.Unwrap(), true)
+		return collect(err.Unwrap(), true)
 	case interface{ Unwrap() []error }:
 		for _, branch := range err.Unwrap() {
-			inner, ok := named(branch, wrapped || reflect.TypeOf(err) != joinType)
+			inner, ok := collect(branch, wrapped || reflect.TypeOf(err) != joinType)
 			if !ok {
 				return nil, false
 			}
@@ -230,7 +241,7 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 	if err == nil {
 		return make([]error, len(msgs)), true
 	}
-	failures, only := named(err, false)
+	failures, only := named(err)
 	if _, isFatal := errors.AsType[*fatal](err); !only || isFatal {
 		return nil, false
 	}
@@ -246,7 +257,7 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 // Those of a nil pointer in an error often do panic.
 func probed(err error) error {
 	if err != nil {
-		failures, _ := named(err, false)
+		failures, _ := named(err)
 		for _, f := range failures {
 			_ = f.err.Error()
 		}
