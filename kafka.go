@@ -18,7 +18,8 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 )
 
-// KafkaConfig says how to reach a cluster. Printed or logged, it shows no secret.
+// KafkaConfig says how to reach a cluster. Printed or logged, it shows no secret. But fmt
+// cannot ask an unexported field how to print itself: there, give SASL as a pointer.
 type KafkaConfig struct {
 	// Brokers has at least one "host:port". The port defaults to 9092, and an
 	// entry may be a comma-separated list.

@@ -8,15 +8,18 @@ import (
 	"sync/atomic"
 
 	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch/internal/call"
 )
 
 // Redrive returns a processor for a dead-letter topic, which shows each record to p as the
 // message that it was: with its first topic, partition, offset, time and headers, and the
 // same from SourceOf. p answers as it always does.
 //
-// With groups, p gets only the letters that those consumer groups gave up on. With none, letters of
-// two groups are Fatal, because one group's failure may be what the other has already written. A letter
-// that names no group, as earlier releases wrote them, is always passed on.
+// With groups, p gets only the letters that those consumer groups gave up on. The others are logged and
+// committed past, so give each choice of groups a reader group of its own. With none, letters of two
+// groups in one run are Fatal, because one group's failure may be what the other has already written.
+// A letter that names no group, as earlier releases wrote them, is always passed on.
 //
 // A letter that was stored twice comes twice, in separate calls. A call's messages are in the
 // order in which they failed, not in that of their offsets. A letter that has no kqbatch-dlq-time
@@ -48,7 +51,7 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 		if err != nil {
 			return l, Permanent(fmt.Errorf("the record is no dead letter: %w", err))
 		}
-		if err := d.checkGroup(l.group); err != nil {
+		if err := d.checkGroup(ctx, l.group); err != nil {
 			return l, err
 		}
 		if seen[placeOf(l.message)] { // a BatchError could not tell the two apart
@@ -74,11 +77,14 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 }
 
 // checkGroup returns nil if the letters of group are to be passed on.
-func (d *redriver) checkGroup(group string) error {
+func (d *redriver) checkGroup(ctx context.Context, group string) error {
 	switch {
 	case group == "", slices.Contains(d.groups, group):
 		return nil
 	case len(d.groups) > 0:
+		if c, ok := call.From(ctx); ok {
+			c.Log.Seldom("Redrive is passing over the letters of another group; to redrive those, use another reader group", "failed_in", group, "wanted", d.groups)
+		}
 		return errNotWanted
 	}
 	d.firstGroup.CompareAndSwap(nil, &group)

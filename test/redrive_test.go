@@ -138,7 +138,9 @@ func TestRedriveTellsLettersApart(t *testing.T) {
 				}
 				return nil
 			})
-			result := kqtest.Run(t, kqbatch.Config{Processors: 1, Ordering: tc.ordering}, kqbatch.Redrive(write, tc.groups...), tc.letters)
+			var logs logbook
+			result := kqtest.Run(t, kqbatch.Config{Processors: 1, Ordering: tc.ordering}, kqbatch.Redrive(write, tc.groups...), tc.letters, kqbatch.WithLogger(logs.logger()))
+			assert.Equal(t, len(tc.groups), logs.count("failed_in=a"))
 			assert.Equal(t, tc.written, written)
 			assert.Len(t, result.Failed, tc.failed)
 			if tc.fatal != "" {

@@ -67,7 +67,7 @@ func (l *loop) task(b *core.Batch) *task {
 	t := l.tasks[b]
 	if t == nil {
 		t = &task{Worker: l.Worker, batch: b, origin: l.origin}
-		t.root = call.Context{Context: l.values, Batch: b, Group: l.cfg.Group, Ordering: int(l.cfg.Ordering)}
+		t.root = call.Context{Context: l.values, Batch: b, Group: l.cfg.Group, Ordering: int(l.cfg.Ordering), Log: l.log}
 		t.ctx, t.cancel = context.WithCancel(&t.root)
 		l.tasks[b] = t
 	} else if t.ctx.Err() != nil && l.work.Err() == nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/logs"
 )
 
 // A Context is its parent, and what From returns.
@@ -13,6 +14,7 @@ type Context struct {
 	Batch    *core.Batch
 	Group    string
 	Ordering int
+	Log      *logs.Logger
 }
 
 type key struct{}
