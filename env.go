@@ -75,7 +75,7 @@ var otherNames = map[string]string{
 	"groupid": "Group", "groupname": "Group", "topicname": "Topic", "topicnames": "Topics",
 	"topicregex": "TopicPattern", "topicsregex": "TopicPattern", "groupinstanceid": "InstanceID",
 	"autooffsetreset": "Offset", "offsetreset": "Offset", "startoffset": "Offset", "initialoffset": "Offset",
-	"retries": "MaxRetry", "retry": "MaxRetry", "retrycount": "MaxRetry", "retrybackoff": "RetryInterval",
+	"retries": "MaxRetry", "retry": "MaxRetry", "retrycount": "MaxRetry", "maxattempts": "MaxRetry", "retrybackoff": "RetryInterval",
 	"batchsize": "ChunkSize", "maxpollrecords": "ChunkSize", "fetchminbytes": "MinBytes", "fetchmaxbytes": "MaxBytes",
 	"dlq": "DeadLetterTopic", "dlqtopic": "DeadLetterTopic", "deadletterqueue": "DeadLetterTopic", "deadletter": "DeadLetterTopic",
 }
@@ -87,7 +87,10 @@ var unitSuffixes = [][2]string{
 
 // meaning returns the field that a name which is no setting looks meant for.
 func meaning(name string) (guess, bool) {
-	stem, unit := strings.TrimPrefix(bare(name), "consumer"), ""
+	stem, unit := strings.TrimPrefix(strings.TrimPrefix(bare(name), "kafka"), "consumer"), ""
+	if isolationNames[stem] != nil {
+		return guess{field: stem}, true
+	}
 	for _, suffix := range unitSuffixes {
 		if rest, ok := strings.CutSuffix(stem, suffix[0]); ok {
 			stem, unit = rest, suffix[1]

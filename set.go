@@ -28,8 +28,8 @@ func (c *Config) Set(name, value string) error {
 		return fmt.Errorf("kqbatch: %.60q is no setting; the nearest is %s", name, field)
 	}
 	text := unwrap(value)
-	if field == "Group" && text != strings.TrimSpace(value) {
-		return fmt.Errorf("kqbatch: Group is %.60q, with quotes or a comment; want the name alone, such as %.60s. If the group has committed under the whole text, set that in code", value, text)
+	if field == "Group" && unreadByShell.MatchString(strings.TrimSpace(value)) {
+		return fmt.Errorf("kqbatch: Group is %+.60q, with quotes, a comment, a variable or a stray character; want the name alone. If the group has committed under the whole text, set that in code", value)
 	}
 	probe := Config{TopicPattern: "t", Group: "g", MaxBytes: math.MaxInt32} // on which no other field is at fault
 	parsed := reflect.ValueOf(&probe).Elem().FieldByName(field)
@@ -70,6 +70,10 @@ func (c *Config) setIsolation(name, text string, read func(string) (bool, error)
 	c.ReadUncommitted = uncommitted
 	return nil
 }
+
+// unreadByShell matches what is far likelier a mistake in a file than part of a group's name.
+// Event Hubs has a group named $Default.
+var unreadByShell = regexp.MustCompile("[\"'`“”‘’\\\\\\pZ\\pC]|\\$[{(]|\\$[A-Z_]{2}|^#")
 
 var comment = regexp.MustCompile(`(\s#|^#\s).*`)
 
