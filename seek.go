@@ -50,7 +50,7 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset
 
 // SeekTime has every message whose time is t or later delivered again. It is Seek for each partition
 // of this Consumer, to its first such message, but it never moves one forwards: a partition that is
-// further behind than t stays where it is.
+// further behind than t keeps its commit, and may repeat all that it has finished above that.
 //
 // It waits for a rebalance to end, for SessionTimeout at most. The error names each partition that
 // it has not moved. It is also an error if the Consumer owns none.

@@ -319,6 +319,15 @@ func TestNothingIsDeliveredPastTheEnds(t *testing.T) {
 	})
 }
 
+func TestASeekThatWouldChangeNothingRepeatsNothing(t *testing.T) {
+	w := backlogs(1, func(*Config) {})
+	w.fetchAll(0)
+	for direction, offset := range map[Direction]int64{Backwards: 30, Forwards: 0} {
+		assert.True(t, w.core.Seek(w.now, w.stored[0].Partition, offset, direction).Stored)
+	}
+	w.settleDown("progress", 0, nil)
+}
+
 func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
 	for left, want := range map[time.Duration]int{600 * time.Millisecond: 0, 800 * time.Millisecond: 1} {
 		w := backlogs(1, func(c *Config) { c.Processors = 1 })

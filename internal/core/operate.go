@@ -77,7 +77,7 @@ func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction 
 	if l == nil || l.leaving {
 		return nil
 	}
-	if direction == Forwards && offset <= l.committed && !l.seeking && !l.pinning {
+	if !l.seeking && !l.pinning && l.needsNoSeek(offset, direction) {
 		s := &Seek{SeekResult: SeekResult{Stored: true, Offset: l.committed}, lease: l}
 		c.ready.Sought = append(c.ready.Sought, s)
 		return s
@@ -87,6 +87,15 @@ func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction 
 	l.seeking, c.seeks = true, append(c.seeks, s)
 	c.stir(l)
 	return s
+}
+
+// needsNoSeek reports whether l is past a skip to offset, or has yet to deliver all that a replay from there would.
+func (l *lease) needsNoSeek(offset int64, direction Direction) bool {
+	if direction == Forwards {
+		return offset <= l.committed
+	}
+	skipsSome := l.finished != nil && len(l.finished.inherited)+len(l.finished.settled) > 0
+	return direction == Backwards && offset >= max(l.top, l.frontier) && !skipsSome
 }
 
 func (c *Core) endSeeks(over func(*Seek) bool) {
