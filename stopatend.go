@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/segmentio/kafka-go"
+
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
 )
@@ -19,8 +21,13 @@ var errShortOfEnds = errors.New("kqbatch: StopAtEnd is set, and the consumer has
 // fixEnds tells the workers where the logs end now, and has the consumer stop once the group has got there.
 // It must return before any worker runs.
 func (c *Consumer) fixEnds() {
+	began := time.Now()
 	ends, err := c.listEnds(c.stopping)
 	for err != nil && c.stopping.Err() == nil {
+		if errors.Is(err, kafka.UnknownTopicOrPartition) && time.Since(began) >= c.cfg.SessionTimeout {
+			c.halt(fmt.Errorf("StopAtEnd is set, and a topic does not exist: %w", err))
+			return
+		}
 		c.endsFault.Store(new(err))
 		c.log.Retrying("StopAtEnd cannot find the ends of the topics", err)
 		cluster.Sleep(c.stopping, endsPeriod)

@@ -86,7 +86,8 @@ func TestStopAtEndSaysWhyItCannotBegin(t *testing.T) {
 	w.cfg.StopAtEnd = true
 	m := w.start(succeed)
 	w.until("Healthy names the topic", func() bool { return strings.Contains(fmt.Sprint(m.Healthy()), w.cfg.Topic) })
-	require.ErrorContains(t, m.stopWithin(rig.Patience), "before its group reached the ends")
+	w.logged("a topic does not exist")
+	require.ErrorContains(t, m.stopWithin(rig.Patience), w.cfg.Topic)
 }
 
 func TestStopAtEndWaitsForTheOtherMembersOfItsGroup(t *testing.T) {
