@@ -27,6 +27,10 @@ const (
 	maxBatchLimit = 1 << 30
 )
 
+// cancelGrace is the time that a program has to call Stop, once it has cancelled a context
+// that its sink uses and the consumer does not know of.
+const cancelGrace = 5 * time.Second
+
 // New returns a consumer that has not started. It does no I/O. Whatever is wrong
 // with its arguments is reported, all at once, by Start.
 func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consumer {
@@ -115,7 +119,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
 			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
 			BufferBytes:   cfg.BufferBytes - prefetch,
-			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout,
+			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout, CancelGrace: cancelGrace,
 			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, CrashLimit: cfg.CrashLimit,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
@@ -129,6 +133,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	pipeline.Spoil = cfg.ReuseBuffers && pipeline.CheckBytes
 	if rehearsal {
 		pipeline.FlushInterval, pipeline.CommitInterval = 2*time.Millisecond, 0
+		pipeline.CancelGrace = 0
 		pipeline.Backoff, pipeline.NoHolds, pipeline.GaveUp = standIn.Pause, true, standIn.GaveUp
 		if c.deadLetters != nil {
 			pipeline.DeadLetter = func(context.Context, []Failure) ([]int, error) { return nil, nil }

@@ -48,6 +48,12 @@ func TestCancellingStartDrainsWithALiveContext(t *testing.T) {
 func TestAFailureThatAStopCausesIsLeftToTheNextOwner(t *testing.T) {
 	for name, run := range map[string]func(context.Context, *member) error{
 		"Run": func(ctx context.Context, m *member) error { return m.Run(ctx) },
+		"a context that the consumer does not know": func(ctx context.Context, m *member) error {
+			require.NoError(m.t, m.Start(context.Background()))
+			<-ctx.Done()
+			time.Sleep(200 * time.Millisecond)
+			return m.stopWithin(rig.Patience)
+		},
 		"Start and Stop": func(ctx context.Context, m *member) error {
 			require.NoError(m.t, m.Start(ctx))
 			<-ctx.Done()

@@ -184,7 +184,10 @@ func faultOf(err error) core.Fault {
 	case notAttempted(err) && !errors.As(err, new(*BatchError)): // there, it is about some messages only
 		return core.Fault{Err: err, NotAttempted: true}
 	}
-	return core.Fault{Err: err, Permanent: IsPermanent(err)}
+	if IsPermanent(err) {
+		return core.Fault{Err: err, Permanent: true}
+	}
+	return core.Fault{Err: err, Canceled: errors.Is(err, context.Canceled)}
 }
 
 func (w *Worker) backoff(b core.Backoff) event {

@@ -290,7 +290,11 @@ func (c *Core) proceed(now time.Time, b *Batch) {
 		return
 	}
 	c.settle(b, b.runs)
-	if b.runs = nil; b.pause() == 0 {
+	b.runs = nil
+	if b.pause() == 0 {
+		if slices.ContainsFunc(b.giveUp, func(it item) bool { return it.Canceled }) {
+			now = now.Add(c.cfg.CancelGrace)
+		}
 		c.rest(b, now)
 		return
 	}

@@ -47,6 +47,8 @@ type Config struct {
 	FlushInterval, CommitInterval, StallTimeout time.Duration
 	// A rebalance allows running batches DrainTimeout, and then the last commit CommitGrace.
 	DrainTimeout, CommitGrace time.Duration
+	// CancelGrace is how long a Canceled message waits for a stop, before it is given up on.
+	CancelGrace time.Duration
 
 	// CanGiveUp says that something takes the messages that are given up on. Without that,
 	// they are retried for ever.

@@ -154,6 +154,7 @@ func (c *Core) pruneIdle() {
 // holds, so no commit passes them.
 func (c *Core) prune(b *Batch) {
 	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || c.drain.shut && len(b.giveUp) == 0 || b.attempts == 0 && c.paused
+	waits = waits || slices.ContainsFunc(b.giveUp, func(it item) bool { return it.block.lease.leaving && !it.Permanent })
 	gone := func(l *lease) bool { return l.ended || l.leaving && (waits || l.stopped() || l.hunted) }
 	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && gone(p.lease) }) || len(b.pieces)+len(b.giveUp) == 0 {
 		return

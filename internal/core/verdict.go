@@ -15,6 +15,8 @@ type Fault struct {
 	Throttled bool // it costs no attempt, and the hold is its pause
 	// NotAttempted says that the call left the message out. That costs no attempt either.
 	NotAttempted bool
+	// Canceled says that a context of the program's own has ended, as one does before a stop.
+	Canceled bool
 }
 
 // refused reports whether the message was tried and has failed.
