@@ -46,6 +46,7 @@ func TestWhatRunsAgainAfterEachAnswer(t *testing.T) {
 		"an empty one":          {0, func(batch) error { return &kqbatch.BatchError{} }, nil, nil},
 		"a wrapped empty one":   {0, func(batch) error { return fmt.Errorf("flush failed: %w", &kqbatch.BatchError{}) }, all, nil},
 		"an empty one for good": {0, func(batch) error { return kqbatch.Permanent(&kqbatch.BatchError{}) }, all, nil},
+		"an empty one, joined":  {0, func(batch) error { return errors.Join(nil, &kqbatch.BatchError{}) }, nil, nil},
 		"a wrapped nil one":     {0, func(batch) error { return &bulkError{} }, all, nil},
 		"nil ones, joined":      {0, func(b batch) error { return errors.Join((*kqbatch.BatchError)(nil), naming(b, errSink, 1)) }, []int64{1}, nil},
 		"named messages":        {0, func(b batch) error { slices.Reverse(b); return fmt.Errorf("bulk: %w", naming(b, errSink, 1, 4)) }, []int64{1, 4}, nil},

@@ -162,25 +162,14 @@ func (e *BatchError) Unwrap() []error {
 
 var joinType = reflect.TypeOf(errors.Join(errors.ErrUnsupported))
 
-// named is collect for a processor's whole answer. If that names no message, an empty
-// BatchError is success only when it is the answer itself.
-func named(err error) (failures []namedError, only bool) {
-	failures, only = collect(err, false)
-	if _, bare := err.(*BatchError); bare || len(failures) > 0 { //nolint:errorlint // a wrapped one is what it tells apart
-		return failures, only
-	}
-	inner, _ := errors.AsType[*BatchError](err)
-	return nil, only && inner == nil
-}
-
-// collect returns the failures of the BatchErrors in err, and whether they are
+// named returns the failures of the BatchErrors in err, and whether they are
 // all that it says. errors.As alone would take a BatchError joined with a failed
 // flush as word that the other messages were written.
 //
 // wrapped says that err is inside an error with a meaning of its own, which
-// Permanent and errors.Join are not. A nil or empty *BatchError there does not
-// explain that error.
-func collect(err error, wrapped bool) (failures []namedError, only bool) {
+// errors.Join is not. A nil or empty *BatchError there does not explain that error.
+// Permanent leaves a nil one as it is, like any nil error.
+func named(err error, wrapped bool) (failures []namedError, only bool) {
 	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
 	case *BatchError:
 		if err.Err() == nil {
@@ -188,7 +177,10 @@ func collect(err error, wrapped bool) (failures []namedError, only bool) {
 		}
 		return err.failures, true
 	case *classified:
-		inner, only := collect(err.error, wrapped)
+		inner, only := named(err.error, wrapped)
+		if empty, _ := errors.AsType[*BatchError](err); empty != nil && len(inner) == 0 {
+			return nil, false
+		}
 		for _, f := range inner {
 			f.err = &classified{f.err, err.permanent}
 			failures = append(failures, f)
@@ -196,17 +188,17 @@ func collect(err error, wrapped bool) (failures []namedError, only bool) {
 		return failures, only
 	case *fatal:
 	case *throttled:
-		inner, only := collect(err.error, true)
+		inner, only := named(err.error, true)
 		for _, f := range inner {
 			f.err = &throttled{f.err, err.hold}
 			failures = append(failures, f)
 		}
 		return failures, only
 	case interface{ Unwrap() error }:
-		return collect(err.Unwrap(), true)
+		return named(err.Unwrap(), true)
 	case interface{ Unwrap() []error }:
 		for _, branch := range err.Unwrap() {
-			inner, ok := collect(branch, wrapped || reflect.TypeOf(err) != joinType)
+			inner, ok := named(branch, wrapped || reflect.TypeOf(err) != joinType)
 			if !ok {
 				return nil, false
 			}
@@ -241,7 +233,7 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 	if err == nil {
 		return make([]error, len(msgs)), true
 	}
-	failures, only := named(err)
+	failures, only := named(err, false)
 	if _, isFatal := errors.AsType[*fatal](err); !only || isFatal {
 		return nil, false
 	}
@@ -257,7 +249,7 @@ func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 // Those of a nil pointer in an error often do panic.
 func probed(err error) error {
 	if err != nil {
-		failures, _ := named(err)
+		failures, _ := named(err, false)
 		for _, f := range failures {
 			_ = f.err.Error()
 		}

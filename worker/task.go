@@ -143,7 +143,7 @@ func (t *task) process(msgs []kafka.Message) error {
 	ctx, cancel := context.WithTimeout(t.ctx, timeout)
 	defer cancel()
 	err := probed(t.cfg.Process(ctx, msgs))
-	if _, partial := named(err); err != nil && !partial && ctx.Err() != nil {
+	if _, partial := named(err, false); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", timeout, err))
 	}
 	return err
@@ -155,7 +155,7 @@ func (t *task) classify(err error, runs []core.Run) core.Result {
 	if probed(err) == nil {
 		return core.Result{}
 	}
-	failures, partial := named(err)
+	failures, partial := named(err, false)
 	switch {
 	case !partial:
 		return core.Result{Fault: faultOf(wholeBatch(err))}
