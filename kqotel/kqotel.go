@@ -4,11 +4,14 @@
 package kqotel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
+	"strconv"
 
 	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
@@ -147,11 +150,19 @@ func (t *Telemetry) commit(e kqbatch.CommitEvent) {
 	}
 	attrs := attributes(e.Group, "commit", topics, semconv.MessagingOperationTypeSettle)
 	if code := kafka.Error(0); errors.As(e.Err, &code) {
-		attrs = append(attrs, semconv.ErrorTypeKey.String(code.Title()))
+		attrs = append(attrs, semconv.ErrorTypeKey.String(nameOf(code)))
 	} else if e.Err != nil {
 		attrs = append(attrs, semconv.ErrorTypeOther)
 	}
 	t.operation.RecordSet(context.Background(), e.Duration.Seconds(), attribute.NewSet(attrs...))
+}
+
+// nameOf also names the codes that are newer than kafka-go.
+func nameOf(code kafka.Error) string {
+	if known := kerr.TypedErrorForCode(int16(code)); code.Title() == "" && known != nil && known.Code == int16(code) {
+		return known.Message
+	}
+	return cmp.Or(code.Title(), strconv.Itoa(int(code)))
 }
 
 // headers is a read-only propagation.TextMapCarrier. The last of a name counts.

@@ -74,6 +74,11 @@ func TestSpansAndMetrics(t *testing.T) {
 	}, got)
 }
 
+func TestEveryErrorCodeHasAType(t *testing.T) {
+	assert.Equal(t, "STALE_MEMBER_EPOCH", nameOf(113))
+	assert.Equal(t, "30000", nameOf(30_000))
+}
+
 func TestTheLimitAndTheTimeThrottledAreObserved(t *testing.T) {
 	reader := sdkmetric.NewManualReader()
 	telemetry, err := New(Config{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))})

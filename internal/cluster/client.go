@@ -10,16 +10,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
@@ -141,7 +138,7 @@ func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T
 	if ctx.Err() == nil {
 		c.passOver(address)
 	}
-	return response, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), translate(err))
+	return response, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), Translate(err))
 }
 
 func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) {
@@ -201,26 +198,4 @@ func (c *Client) Locate(broker int32, host string, port int32) {
 	if gone {
 		c.hangUp(func(address string) bool { return address == former })
 	}
-}
-
-// translate lets errors.Is match franz-go's errors against kafka-go's, which are the ones that users hold.
-func translate(err error) error {
-	if code, ok := errors.AsType[*kerr.Error](err); ok {
-		return fmt.Errorf("%w (%v)", kafka.Error(code.Code), err) //nolint:errorlint // franz-go's types are not part of the API
-	}
-	switch {
-	case errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, io.EOF):
-		return fmt.Errorf("the broker closed the connection (if it always does, check TLS and SASL): %w", io.EOF)
-	case strings.Contains(err.Error(), "broker is too old"): // franz-go does not export this one
-		return fmt.Errorf("%w: %w", ErrUnsupported, err)
-	}
-	return err
-}
-
-// Err turns an error code of a response into an error.
-func Err(code int16) error {
-	if code == 0 {
-		return nil
-	}
-	return kafka.Error(code)
 }
