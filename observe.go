@@ -26,8 +26,8 @@ type (
 	// A HeldPartition says which Topic and Partition cannot commit, at what Offset, Since when
 	// and for what Reason. See [worker.HeldPartition].
 	HeldPartition = worker.HeldPartition
-	// Totals count from Start: Messages, Batches, Failed, Retries, Panics, DeadLetters, Commits
-	// and Rebalances. See [worker.Totals].
+	// Totals count from Start: Messages, Batches, Failed, Retries, Panics, DeadLetters, Commits,
+	// Rebalances and Expired. See [worker.Totals].
 	Totals = worker.Totals
 	// An OffsetRange is the First and Last offset that a batch has of a Topic and Partition.
 	// See [worker.OffsetRange].

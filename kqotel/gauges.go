@@ -18,8 +18,8 @@ func partitionID(partition int) attribute.KeyValue {
 	return semconv.MessagingDestinationPartitionID(strconv.Itoa(partition))
 }
 
-// Observe reports a consumer's lag, held partitions, window use, head age, limit and
-// time throttled at each collection, until the registration is unregistered.
+// Observe reports a consumer's lag, held partitions, window use, head age, limit,
+// time throttled and expired messages at each collection, until the registration is unregistered.
 //
 // If consumers of one process have the same Group and Name, the second and later ones
 // have the attribute kqbatch.instance, from 1.
@@ -36,7 +36,9 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 		metric.WithDescription("Calls at once that Adaptive allows; absent without it."))
 	throttled, throttledErr := t.meter.Float64ObservableCounter("kqbatch.throttled.time", metric.WithUnit("s"),
 		metric.WithDescription("Time for which the sink's throttling has held every call."))
-	if err := errors.Join(lagErr, windowErr, ageErr, heldErr, limitErr, throttledErr); err != nil {
+	expired, expiredErr := t.meter.Int64ObservableCounter("kqbatch.expired.messages", metric.WithUnit("{offset}"),
+		metric.WithDescription("Offsets that retention deleted before they were read."))
+	if err := errors.Join(lagErr, windowErr, ageErr, heldErr, limitErr, throttledErr, expiredErr); err != nil {
 		return nil, err
 	}
 	id := claimIdentity(consumer.Stats())
@@ -44,6 +46,7 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 	registration, err := t.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		stats := consumer.Stats()
 		o.ObserveFloat64(throttled, stats.ThrottledSeconds, who)
+		o.ObserveInt64(expired, stats.Totals.Expired, who)
 		if stats.Limit > 0 {
 			o.ObserveInt64(limit, int64(stats.Limit), who)
 		}
@@ -65,7 +68,7 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 			o.ObserveFloat64(age, seconds, who, worker)
 		}
 		return nil
-	}, lag, window, age, held, limit, throttled)
+	}, lag, window, age, held, limit, throttled, expired)
 	if err != nil {
 		id.release()
 		return nil, err

@@ -96,6 +96,7 @@ func TestTheLimitAndTheTimeThrottledAreObserved(t *testing.T) {
 	}
 	assert.EqualValues(t, 3, got["kqbatch.concurrency.limit"].(metricdata.Gauge[int64]).DataPoints[0].Value)
 	assert.True(t, got["kqbatch.throttled.time"].(metricdata.Sum[float64]).IsMonotonic)
+	assert.True(t, got["kqbatch.expired.messages"].(metricdata.Sum[int64]).IsMonotonic)
 }
 
 func TestTwoConsumersOfOneGroupHaveGaugesOfTheirOwn(t *testing.T) {

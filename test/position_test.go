@@ -164,8 +164,9 @@ func TestAnOffsetBelowTheLogResumesAtItsStart(t *testing.T) {
 	w.produce(0, 10)
 	w.seed(5, "")
 	w.deleteBelow(20)
-	w.start(succeed)
+	m := w.start(succeed)
 	w.caughtUp()
+	assert.EqualValues(t, 15, m.Stats().Totals.Expired)
 	assert.Regexp(t, `ERROR.*outside the log.*offset=5 log_start=20 log_end=30 resume_at=20`, w.logs.String())
 }
 

@@ -96,6 +96,8 @@ type Totals struct {
 	DeadLetters int64 `json:"dead_letters"`
 	Commits     int64 `json:"commits"`    // of progress, acknowledged
 	Rebalances  int64 `json:"rebalances"` // generations joined, by every worker
+	// Expired counts the offsets that retention deleted before they were read.
+	Expired int64 `json:"expired,omitempty"`
 }
 
 // A snapshot is a worker at one moment.
@@ -164,6 +166,7 @@ func (w *Worker) AddStats(stats *Stats) {
 	t.DeadLetters += w.deadLetters.Load()
 	t.Commits += s.Commits
 	t.Rebalances += s.joins
+	t.Expired += s.Expired
 }
 
 func firstText(errs ...error) string {

@@ -99,7 +99,7 @@ type Core struct {
 }
 
 // Totals count from New.
-type Totals struct{ Messages, Batches, Failed, Retries, Commits int64 }
+type Totals struct{ Messages, Batches, Failed, Retries, Commits, Expired int64 }
 
 // New returns a core that has no partition.
 func New(cfg Config, seat *flow.Seat) *Core {

@@ -119,6 +119,10 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 		}
 		b.Clip(l.stopAt)
 	}
+	if b.Reset {
+		c.totals.Expired += max(b.Span.To-max(b.Span.From, l.expiredTo), 0)
+		l.expiredTo = b.Span.To
+	}
 	l.epochs.Add(b.Span.From, b.LeaderEpoch)
 	if l.finished != nil {
 		if err := l.finished.see(b); err != nil {

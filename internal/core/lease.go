@@ -33,6 +33,7 @@ type lease struct {
 	lagging   bool          // the log had more than that
 	stopAt    int64         // nothing from here on is delivered
 	overran   bool          // the log has been seen to go on past stopAt
+	expiredTo int64         // what retention has deleted below this is counted, even if it is fetched again
 	inbox     []*block      // received, and not wholly admitted
 	inboxed   int           // messages in it
 	bytes     int
