@@ -29,6 +29,9 @@ const AnyBroker = -1
 // maxResponse limits every response but a fetch's.
 const maxResponse = 64 << 20
 
+// maxTransfer ends a response that only trickles.
+const maxTransfer = 10 * time.Minute
+
 // ErrUnsupported says that a broker does not have a kind of request.
 var ErrUnsupported = errors.New("the broker does not support it")
 
@@ -66,7 +69,7 @@ type Client struct {
 // A Lane is connections whose requests wait for no other lane's.
 type Lane struct {
 	client   *Client
-	patience time.Duration
+	transfer time.Duration // that a call may take beyond its timeout, while bytes keep coming
 	maxBytes int32
 }
 
@@ -87,12 +90,15 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 }
 
 // NewLane returns a lane for small requests.
-func (c *Client) NewLane() *Lane { return c.NewBulkLane(0, maxResponse) }
+func (c *Client) NewLane() *Lane { return &Lane{client: c, maxBytes: maxResponse} }
 
-// NewBulkLane returns a lane for responses of up to maxBytes, whose calls may wait for up to transfer.
-func (c *Client) NewBulkLane(transfer time.Duration, maxBytes int) *Lane {
-	return &Lane{c, c.timeout + transfer, int32(min(maxBytes, 1<<30))}
+// NewBulkLane returns a lane for responses of up to maxBytes, whose calls time out only on silence.
+func (c *Client) NewBulkLane(maxBytes int) *Lane {
+	return &Lane{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30))}
 }
+
+// Timeout returns the time for which a broker may be silent.
+func (c *Client) Timeout() time.Duration { return c.timeout }
 
 // Close closes every connection and fails every request, now and later.
 func (c *Client) Close() {
@@ -128,7 +134,7 @@ func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T
 	c := lane.client
 	broker, address, err := lane.connect(call.Broker)
 	if err == nil {
-		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout)
+		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout+lane.transfer)
 		defer cancel()
 		var answer kmsg.Response
 		if answer, err = broker.Request(bounded, call.Request); err == nil {
@@ -155,7 +161,7 @@ func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) 
 		return nil, "", kafka.BrokerNotAvailable
 	case c.clients[r] == nil:
 		client, err := kgo.NewClient(append(c.cfg.options(c.open, c.timeout), kgo.SeedBrokers(address), kgo.MaxVersions(versions),
-			kgo.RequestTimeoutOverhead(l.patience), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.DisableClientMetrics(), kgo.MetadataMaxAge(time.Hour))...)
+			kgo.RequestTimeoutOverhead(c.timeout), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.DisableClientMetrics(), kgo.MetadataMaxAge(time.Hour))...)
 		if err != nil {
 			return nil, "", err
 		}

@@ -100,23 +100,6 @@ func (cfg Config) dial(ctx context.Context, network, address string) (net.Conn, 
 	return &socket{Conn: conn}, nil
 }
 
-type socket struct {
-	net.Conn
-	answered bool
-}
-
-// Read refuses a first answer that is not a small Kafka frame, whatever the lane's limit is.
-func (s *socket) Read(p []byte) (int, error) {
-	n, err := s.Conn.Read(p)
-	if !s.answered && n > 0 {
-		if p[0] != 0 {
-			return 0, fmt.Errorf("%v does not answer as a Kafka broker; check the port, and whether it needs TLS", s.RemoteAddr())
-		}
-		s.answered = true
-	}
-	return n, err
-}
-
 // A mechanism is one of kafka-go's, for franz-go.
 type mechanism struct {
 	sasl.Mechanism

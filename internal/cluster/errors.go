@@ -1,9 +1,11 @@
 package cluster
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 
 	"github.com/segmentio/kafka-go"
@@ -26,6 +28,11 @@ type newerError struct{ known *kerr.Error }
 
 func (e newerError) Error() string { return fmt.Sprintf("[%d] %v", e.known.Code, e.known) }
 func (e newerError) Unwrap() error { return kafka.Error(e.known.Code) }
+
+// TimedOut reports whether a broker has been silent for too long.
+func TimedOut(err error) bool {
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded)
+}
 
 // Translate lets errors.Is match franz-go's errors against kafka-go's, which are the ones that users hold.
 func Translate(err error) error {

@@ -15,9 +15,7 @@ import (
 )
 
 const (
-	// transferTime is allowed, beyond the usual timeout, for a large response.
-	transferTime = 20 * time.Second
-	maxThrottle  = 30 * time.Second
+	maxThrottle = 30 * time.Second
 	// lastByName is the last version of a fetch that names its topics.
 	lastByName = 12
 )
@@ -25,7 +23,7 @@ const (
 // NewLane returns the connections for one member's fetches.
 func NewLane(cfg Config, client *cluster.Client) *cluster.Lane {
 	// A broker may pass MaxBytes to return one whole batch.
-	return client.NewBulkLane(transferTime, min(cfg.MaxBytes, cfg.Prefetch)+cfg.BatchLimit)
+	return client.NewBulkLane(min(cfg.MaxBytes, cfg.Prefetch) + cfg.BatchLimit)
 }
 
 // byName is a fetch of topics that have no id.
@@ -50,16 +48,18 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 		}
 		q.sent = time.Now()
 		q.brisk, c.last = q.sent.Sub(c.last) < briskTime, q.sent
+		if timedOut && q.backlog { // the broker may need longer to read it from disk
+			request.MinBytes = 1
+			request.MaxWaitMillis = int32(f.client.Timeout().Milliseconds())
+		}
 		call := cluster.Call{Broker: broker, Request: request, Wait: time.Duration(request.MaxWaitMillis) * time.Millisecond}
 		if _, named := q.names[record.TopicID{}]; named {
 			call.Request = byName{request}
 		}
-		if q.backlog || timedOut { // an idle consumer should notice a silent broker sooner
-			call.Wait += transferTime
-		}
 		var results map[record.Partition]*result
 		response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.lane, call)
-		if timedOut = errors.Is(err, context.DeadlineExceeded); err == nil {
+		timedOut = cluster.TimedOut(err)
+		if err == nil {
 			results, err = f.read(q, response)
 		}
 		c.idle = err == nil && !hasRecords(results)

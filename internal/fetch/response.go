@@ -1,7 +1,6 @@
 package fetch
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -133,7 +132,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 			outOfRange = append(outOfRange, p)
 		}
 		since := now
-		if errors.Is(err, context.DeadlineExceeded) {
+		if cluster.TimedOut(err) {
 			since = q.sent
 		}
 		p.fetchFault.Observe(since, err)

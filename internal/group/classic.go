@@ -143,8 +143,7 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 			return grant{}, fmt.Errorf("assigning partitions: %w", err)
 		}
 	}
-	synced, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
-		func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
+	synced, err := await(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
 	if err != nil {
 		return grant{}, err
 	}
@@ -201,8 +200,7 @@ func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Pa
 		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
 		ctx = patient
 	}
-	joined, err := ask(ctx, m, m.membership, cluster.Call{Request: request, Wait: m.cfg.RebalanceTimeout},
-		func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
+	joined, err := await(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
 	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
 		m.id = joined.MemberID
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -27,6 +28,20 @@ func ask[T kmsg.Response](ctx context.Context, m *Member, lane *cluster.Lane, ca
 		m.coordinator.Store(cluster.AnyBroker)
 	}
 	return response, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), err)
+}
+
+// await is ask for a request that the coordinator holds until the group's other members are ready.
+// From here that looks like a connection that has gone silent, so the request is sent again on a
+// new one, at growing intervals. The coordinator lets the second take the place of the first.
+func await[T kmsg.Response](ctx context.Context, m *Member, request func() kmsg.Request, code func(T) int16) (T, error) {
+	deadline := time.Now().Add(m.cfg.RebalanceTimeout)
+	for wait := time.Duration(0); ; wait = 2*wait + m.client.Timeout() {
+		call := cluster.Call{Request: request(), Wait: min(wait, max(time.Until(deadline), 0))}
+		response, err := ask(ctx, m, m.membership, call, code)
+		if !cluster.TimedOut(err) || ctx.Err() != nil || time.Now().After(deadline) {
+			return response, err
+		}
+	}
 }
 
 func (m *Member) findCoordinator(ctx context.Context) (int32, error) {

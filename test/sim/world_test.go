@@ -158,6 +158,13 @@ func (w *world) recreate() {
 }
 
 func (w *world) join(skip bool) *member {
+	m := w.build(skip)
+	must(m.Start(context.Background()))
+	return m
+}
+
+// build makes a consumer that has yet to start.
+func (w *world) build(skip bool) *member {
 	name := fmt.Sprint("consumer-", len(w.all))
 	m := &member{
 		tap:  tap.New(name, &w.history, w.network.DialContext),
@@ -191,7 +198,6 @@ func (w *world) join(skip bool) *member {
 	cfg := w.Config
 	cfg.Name, cfg.SkipFinished = name, skip
 	m.Consumer = kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), ClientID: name, Dial: m.tap.Dial}), cfg, m.sink, opts...)
-	must(m.Start(context.Background()))
 	w.live, w.all = append(w.live, m), append(w.all, m)
 	return m
 }

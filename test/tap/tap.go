@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,8 +24,10 @@ type Fault struct {
 	Delay        time.Duration   // and then for this long
 	DropRequest  bool
 	DropResponse bool
+	Silence      bool                // answer nothing more on this connection, and keep it open
 	Cut          bool                // close the connection instead
 	CutAfter     bool                // close it once the broker has answered
+	Rate         int                 // bytes a second at which the response arrives
 	Refuse       int16               // answer a commit with this error code
 	Rewrite      func(body []byte)   // change the response
 	Answer       func(kmsg.Response) // fill in a response instead of the broker
@@ -143,6 +146,10 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 	if choose := t.faults.Load(); choose != nil && *choose != nil {
 		fault = (*choose)(key)
 	}
+	if fault.Silence {
+		_, _ = io.Copy(io.Discard, client) // until either side hangs up
+		return false
+	}
 	observe := t.watch(key, frame)
 	if fault.Cut || !t.wait(fault) {
 		return false
@@ -172,10 +179,30 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 	if fault.Rewrite != nil {
 		fault.Rewrite(response[8:])
 	}
-	if !fault.DropResponse {
-		_, err = client.Write(response)
+	if fault.DropResponse {
+		return true
 	}
+	if fault.Rate > 0 {
+		return trickle(client, response, fault.Rate)
+	}
+	_, err = client.Write(response)
 	return err == nil
+}
+
+func trickle(client net.Conn, response []byte, rate int) bool {
+	for piece := range slices.Chunk(response, rate/10) {
+		time.Sleep(100 * time.Millisecond)
+		if _, err := client.Write(piece); err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// SilenceNext has the next connection that carries a request of one of these kinds go silent for good.
+func (t *Tap) SilenceNext(keys ...kmsg.Key) {
+	var struck atomic.Bool
+	t.Inject(func(key kmsg.Key) Fault { return Fault{Silence: slices.Contains(keys, key) && !struck.Swap(true)} })
 }
 
 func (t *Tap) wait(fault Fault) bool {
