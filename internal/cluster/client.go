@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"maps"
 	"net"
 	"slices"
@@ -22,8 +23,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kversion"
 )
 
-// AnyBroker sends a request to a bootstrap broker or, after those have failed,
-// to one that the metadata has named.
+// AnyBroker sends a request to the broker whose turn it is to give the metadata: see source.go.
 const AnyBroker = -1
 
 // maxResponse limits every response but a fetch's.
@@ -63,7 +63,8 @@ type Client struct {
 	matched   []string
 	listedAt  time.Time
 	addresses map[int32]string // of the brokers
-	anyOne    string           // where AnyBroker goes
+	source    source
+	clusterID string
 }
 
 // A Lane is connections whose requests wait for no other lane's.
@@ -83,8 +84,10 @@ type route struct {
 func New(cfg Config, topics []string, timeout time.Duration) *Client {
 	c := &Client{cfg: cfg, topics: topics, timeout: timeout, clients: map[route]*kgo.Client{}, addresses: map[int32]string{}}
 	c.open, c.close = context.WithCancel(context.Background())
-	if c.Lane = c.NewLane(); len(cfg.Brokers) > 0 {
-		c.anyOne = cfg.Brokers[0]
+	c.Lane = c.NewLane()
+	c.source = source{shunned: map[string]time.Time{}, seed: maphash.MakeSeed(), since: time.Now()}
+	if len(cfg.Brokers) > 0 {
+		c.source.address = cfg.Brokers[0]
 	}
 	return c
 }
@@ -130,7 +133,13 @@ type Call struct {
 }
 
 // Do makes one attempt at a call, whose response must be a T.
-func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T, err error) {
+func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (T, error) {
+	response, _, err := do[T](ctx, lane, call)
+	return response, err
+}
+
+// do also says where the call went.
+func do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T, address string, err error) {
 	c := lane.client
 	broker, address, err := lane.connect(call.Broker)
 	if err == nil {
@@ -138,13 +147,15 @@ func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T
 		defer cancel()
 		var answer kmsg.Response
 		if answer, err = broker.Request(bounded, call.Request); err == nil {
-			return answer.(T), nil
+			return answer.(T), address, nil
 		}
 	}
 	if ctx.Err() == nil {
+		c.mu.Lock()
 		c.passOver(address)
+		c.mu.Unlock()
 	}
-	return response, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), Translate(err))
+	return response, address, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), Translate(err))
 }
 
 func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) {
@@ -152,7 +163,7 @@ func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if address = c.addresses[broker]; broker == AnyBroker {
-		address = c.anyOne
+		address = c.source.address
 	}
 	switch r := (route{l, address}); {
 	case c.open.Err() != nil:
@@ -170,36 +181,13 @@ func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) 
 	return c.clients[route{l, address}].SeedBrokers()[0], address, nil
 }
 
-// passOver moves AnyBroker on from an address that has failed: through the
-// bootstrap addresses and the known brokers, round and round.
-func (c *Client) passOver(failed string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.anyOne != failed || failed == "" {
-		return
-	}
-	all := append(slices.Collect(maps.Values(c.addresses)), c.cfg.Brokers...)
-	slices.Sort(all)
-	all = slices.Compact(all)
-	c.anyOne = all[(slices.Index(all, failed)+1)%len(all)]
-}
-
-// Distrust has another broker give the metadata. One that is cut off from the
-// controller goes on answering, with what it last heard.
-func (c *Client) Distrust() {
-	c.mu.Lock()
-	current := c.anyOne
-	c.mu.Unlock()
-	c.passOver(current)
-}
-
 // Locate notes the address of a broker.
 func (c *Client) Locate(broker int32, host string, port int32) {
 	address := net.JoinHostPort(host, fmt.Sprint(port))
 	c.mu.Lock()
 	former := c.addresses[broker]
 	c.addresses[broker] = address
-	gone := former != "" && former != c.anyOne && !slices.Contains(slices.Collect(maps.Values(c.addresses)), former)
+	gone := former != "" && former != c.source.address && !slices.Contains(slices.Collect(maps.Values(c.addresses)), former)
 	c.mu.Unlock()
 	if gone {
 		c.hangUp(func(address string) bool { return address == former })

@@ -74,60 +74,83 @@ func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, erro
 	if age < maxAge {
 		return layout, nil
 	}
-	return c.Refresh(ctx, false)
+	return c.refresh(ctx)
 }
 
-// Refresh asks for the layout of the client's topics. With create, a broker that
-// is set to create topics on first use does so.
-func (c *Client) Refresh(ctx context.Context, create bool) (Layout, error) {
+// ClusterID returns that of the latest metadata, or "" if it has none.
+func (c *Client) ClusterID() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.clusterID
+}
+
+func (c *Client) refresh(ctx context.Context) (Layout, error) {
 	asked := time.Now()
+	c.mu.Lock()
+	c.source.rotate(asked)
+	c.mu.Unlock()
 	names, err := c.names(ctx)
 	if err != nil {
 		return nil, err
 	}
-	layout, err := c.describe(ctx, names, create)
+	layout, from, err := c.describe(ctx, names)
 	if err != nil {
 		return nil, err
 	}
 	maps.DeleteFunc(layout, func(name string, topic Topic) bool { return topic.Missing() && c.discovers(name) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !asked.Before(c.layoutAt) { // or an older view could undo a newer one
-		c.layout, c.layoutAt = layout, asked
+	overtaken := asked.Before(c.layoutAt)
+	if !overtaken && !c.refuses(layout, from) {
+		c.layout = layout
+		c.layoutAt = asked
 	}
 	return c.layout, nil
 }
 
 // Describe asks for the layout of any topics.
 func (c *Client) Describe(ctx context.Context, topics []string) (Layout, error) {
-	return c.describe(ctx, topics, false)
+	layout, _, err := c.describe(ctx, topics)
+	return layout, err
 }
 
-func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*kmsg.MetadataResponse, error) {
-	response, err := Do[*kmsg.MetadataResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
+// metadata also returns the address that has answered.
+func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*kmsg.MetadataResponse, string, error) {
+	response, from, err := do[*kmsg.MetadataResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
 	if err != nil {
-		return nil, err
-	}
-	if err := Err(response.ErrorCode); err != nil {
-		return nil, fmt.Errorf("reading the metadata: %w", err)
+		return nil, from, err
 	}
 	for _, broker := range response.Brokers {
 		c.Locate(broker.NodeID, broker.Host, broker.Port)
 	}
-	return response, nil
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := Err(response.ErrorCode); err != nil { // REBOOTSTRAP_REQUIRED
+		c.source.listed = nil
+		c.source.next(time.Now(), c.cfg.Brokers)
+		return nil, from, fmt.Errorf("reading the metadata: %w", err)
+	}
+	c.source.listed = c.source.listed[:0]
+	for _, broker := range response.Brokers {
+		c.source.listed = append(c.source.listed, c.addresses[broker.NodeID])
+	}
+	if response.ClusterID != nil {
+		c.clusterID = *response.ClusterID
+	}
+	return response, from, nil
 }
 
-func (c *Client) describe(ctx context.Context, topics []string, create bool) (Layout, error) {
-	layout, request := Layout{}, &kmsg.MetadataRequest{AllowAutoTopicCreation: create}
+func (c *Client) describe(ctx context.Context, topics []string) (_ Layout, from string, _ error) {
+	layout, request := Layout{}, &kmsg.MetadataRequest{}
 	if len(topics) == 0 {
-		return layout, nil // the request would be for every topic
+		return layout, "", nil // the request would be for every topic
 	}
 	for _, topic := range topics {
 		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
 	}
-	response, err := c.metadata(ctx, request)
+	response, from, err := c.metadata(ctx, request)
 	if err != nil {
-		return nil, err
+		return nil, from, err
 	}
 	for _, t := range response.Topics {
 		if t.Topic == nil {
@@ -136,11 +159,17 @@ func (c *Client) describe(ctx context.Context, topics []string, create bool) (La
 		topic := Topic{ID: t.TopicID, Leaders: make([]Leader, len(t.Partitions)), Err: Err(t.ErrorCode)}
 		for _, p := range t.Partitions {
 			if p.Partition < 0 || int(p.Partition) >= len(topic.Leaders) {
-				return nil, fmt.Errorf("the metadata of topic %q has partition %d of %d", *t.Topic, p.Partition, len(topic.Leaders))
+				return nil, from, fmt.Errorf("the metadata of topic %q has partition %d of %d", *t.Topic, p.Partition, len(topic.Leaders))
 			}
 			topic.Leaders[p.Partition] = Leader{p.Leader, p.LeaderEpoch}
 		}
 		layout[*t.Topic] = topic
 	}
-	return layout, nil
+	return layout, from, nil
+}
+
+// Create has a broker that is set to create topics on first use do so.
+func (c *Client) Create(ctx context.Context, topic string) error {
+	_, _, err := c.metadata(ctx, &kmsg.MetadataRequest{AllowAutoTopicCreation: true, Topics: []kmsg.MetadataRequestTopic{{Topic: &topic}}})
+	return err
 }

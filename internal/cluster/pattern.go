@@ -29,7 +29,7 @@ func (c *Client) names(ctx context.Context) ([]string, error) {
 		return slices.Concat(c.topics, matched), nil
 	}
 	asked := time.Now()
-	response, err := c.metadata(ctx, &kmsg.MetadataRequest{})
+	response, _, err := c.metadata(ctx, &kmsg.MetadataRequest{})
 	if err != nil {
 		return nil, err
 	}

@@ -48,6 +48,11 @@ func (m *Member) findCoordinator(ctx context.Context) (int32, error) {
 	if broker := m.coordinator.Load(); broker != cluster.AnyBroker {
 		return broker, nil
 	}
+	return m.locateCoordinator(ctx)
+}
+
+// locateCoordinator asks, whether or not the coordinator is known.
+func (m *Member) locateCoordinator(ctx context.Context) (int32, error) {
 	call := cluster.Call{Broker: cluster.AnyBroker, Request: &kmsg.FindCoordinatorRequest{CoordinatorKey: m.cfg.Group}}
 	found, err := cluster.Do[*kmsg.FindCoordinatorResponse](ctx, m.client.Lane, call)
 	if err != nil {

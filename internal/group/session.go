@@ -18,8 +18,9 @@ import (
 
 const (
 	// topicPeriod is how often a member looks for new topics and partitions.
-	topicPeriod = 2 * time.Second
-	maxInterval = time.Second // between heartbeats
+	topicPeriod       = 2 * time.Second
+	coordinatorPeriod = 5 * time.Second
+	maxInterval       = time.Second // between heartbeats
 )
 
 var errClosed = errors.New("the session is closed")
@@ -82,6 +83,7 @@ func (m *Member) begin(ctx context.Context, first grant, layout cluster.Layout, 
 	m.began(s)
 	s.running.Go(func() { protocol(s) })
 	s.running.Go(s.watchTopics)
+	s.running.Go(s.watchCoordinator)
 	if err := s.start(ctx, layout); err != nil {
 		s.Close()
 		return nil, err
@@ -197,6 +199,14 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 		}
 		s.m.observe(&s.m.status.Heartbeat, sent, nil)
 		pause, backoff = interval, cluster.Backoff{}
+	}
+}
+
+// watchCoordinator follows a change that the former coordinator does not know of: cut off
+// from the controller, it goes on answering heartbeats.
+func (s *session) watchCoordinator() {
+	for cluster.Sleep(s.live, coordinatorPeriod) {
+		_, _ = s.m.locateCoordinator(s.live) // the heartbeat reports a cluster that is out of reach
 	}
 }
 

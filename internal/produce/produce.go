@@ -157,7 +157,7 @@ func final(err error) bool {
 func (s *Sender) layout(ctx context.Context, maxAge time.Duration) (cluster.Layout, error) {
 	layout, err := s.client.Layout(ctx, maxAge)
 	if err == nil && layout[s.topic].Missing() {
-		layout, err = s.client.Refresh(ctx, true)
+		err = s.client.Create(ctx, s.topic)
 	}
 	if err == nil && len(layout[s.topic].Leaders) == 0 {
 		err = cmp.Or[error](layout[s.topic].Err, kafka.LeaderNotAvailable)

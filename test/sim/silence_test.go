@@ -34,6 +34,30 @@ func TestOneSilentConnectionCostsOneRequestTimeout(t *testing.T) {
 	}
 }
 
+func TestABrokerThatIsCutOffFromTheControllerIsLeft(t *testing.T) {
+	timed(t, 1, func(t *testing.T, w *world) {
+		for w.fake.CoordinatorFor("g") != 0 {
+			w.fake.RehashCoordinators()
+		}
+		w.Config = kqbatch.Config{Topic: topic, Group: "g", Offset: "first", Workers: 1}
+		w.write(w.producer, 0, 100, true)
+		w.join(false)
+		require.True(t, within(5*time.Second, w.caughtUp))
+
+		w.stale.Freeze(w.fake.ListenAddrs()[0], time.Hour) // the first to be asked, the leader and the coordinator
+		must(w.fake.MoveTopicPartition(topic, 0, 1))
+		for w.fake.CoordinatorFor("g") == 0 {
+			w.fake.RehashCoordinators()
+		}
+		w.write(w.producer, 0, 100, true)
+		require.True(t, within(requestTimeout, w.caughtUp))
+		for range 50 { // through that broker's later turns
+			w.write(w.producer, 0, 1, true)
+			require.True(t, within(2700*time.Millisecond, w.caughtUp))
+		}
+	})
+}
+
 func TestAFetchOverASlowLinkDoesNotTimeOut(t *testing.T) {
 	timed(t, 1, func(t *testing.T, w *world) {
 		w.Config = kqbatch.Config{Topic: topic, Group: "g", Offset: "first", Workers: 1}

@@ -52,6 +52,7 @@ type world struct {
 	produced      int
 	life          int // of what is written: see check.Ref
 	cuts          tap.Cuts
+	stale         tap.Stale
 	boundaries    map[int32][]int64 // between the writes to each partition
 	quietAt       time.Time         // when the last fault ends
 }
@@ -170,7 +171,7 @@ func (w *world) build(skip bool) *member {
 		tap:  tap.New(name, &w.history, w.network.DialContext),
 		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
 	}
-	m.tap.RefuseLate = true
+	m.tap.RefuseLate, m.tap.Stale = true, &w.stale
 	if m.sink.Salt = uint64(len(w.all)); w.Rewritten {
 		m.tap.Cuts = &w.cuts
 	}

@@ -39,6 +39,8 @@ type Tap struct {
 	Before func()
 	// Cuts, if set, has logs appear truncated.
 	Cuts *Cuts
+	// Stale, if set, may have one broker answer with what it last heard.
+	Stale *Stale
 	// RefuseLate refuses, as Kafka does, a commit that was delayed past a hand-over.
 	RefuseLate bool
 
@@ -128,14 +130,14 @@ func (t *Tap) Relay(ctx context.Context, client net.Conn, address string) error 
 		defer untieClient()
 		defer untieBoth()
 		defer hangUp()
-		for t.exchange(client, broker) {
+		for t.exchange(client, broker, address) {
 		}
 	})
 	return nil
 }
 
 // exchange relays one request and its response. A broker too takes one at a time.
-func (t *Tap) exchange(client, broker net.Conn) bool {
+func (t *Tap) exchange(client, broker net.Conn, address string) bool {
 	frame, err := readFrame(client)
 	if err != nil {
 		return false
@@ -149,6 +151,9 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 	if fault.Silence {
 		_, _ = io.Copy(io.Discard, client) // until either side hangs up
 		return false
+	}
+	if answer := t.Stale.answer(address, key, frame); answer != nil {
+		fault = Fault{Answer: answer, Delay: staleDelay}
 	}
 	observe := t.watch(key, frame)
 	if fault.Cut || !t.wait(fault) {
@@ -171,6 +176,7 @@ func (t *Tap) exchange(client, broker net.Conn) bool {
 			return false
 		}
 		response = t.logical(key, frame, response)
+		t.Stale.remember(key, frame, response)
 	}
 	observe(response)
 	if fault.CutAfter {

@@ -138,22 +138,27 @@ func (t *Tap) watchSync(request *kmsg.SyncGroupRequest, body []byte) {
 	t.history.Assigned(t.consumer, check.Generation{Member: request.MemberID, ID: request.Generation}, partitions)
 }
 
+func refusal(request *kmsg.OffsetCommitRequest, code int16) func(kmsg.Response) {
+	return func(r kmsg.Response) {
+		response := r.(*kmsg.OffsetCommitResponse)
+		for _, topic := range request.Topics {
+			refused := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic, TopicID: topic.TopicID}
+			for _, p := range topic.Partitions {
+				refused.Partitions = append(refused.Partitions, kmsg.OffsetCommitResponseTopicPartition{Partition: p.Partition, ErrorCode: code})
+			}
+			response.Topics = append(response.Topics, refused)
+		}
+	}
+}
+
 // forge answers a request in the broker's place.
 func forge(frame []byte, fault Fault) []byte {
 	request := parse(frame)
 	response := request.ResponseKind()
-	if fault.Answer != nil {
-		fault.Answer(response)
-	} else {
-		refusal := response.(*kmsg.OffsetCommitResponse)
-		for _, topic := range request.(*kmsg.OffsetCommitRequest).Topics {
-			refused := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic, TopicID: topic.TopicID}
-			for _, p := range topic.Partitions {
-				refused.Partitions = append(refused.Partitions, kmsg.OffsetCommitResponseTopicPartition{Partition: p.Partition, ErrorCode: fault.Refuse})
-			}
-			refusal.Topics = append(refusal.Topics, refused)
-		}
+	if fault.Answer == nil {
+		fault.Answer = refusal(request.(*kmsg.OffsetCommitRequest), fault.Refuse)
 	}
+	fault.Answer(response)
 	header := make([]byte, headerLen(request))
 	copy(header[4:], frame[8:12])
 	return sized(header, response)
