@@ -22,9 +22,10 @@ type Config struct {
 	TopicPattern string `json:",omitempty"`
 	// Group is the consumer group. It is required.
 	Group string
-	// Offset is where a group with no commit on a topic begins: "first" or "last". The
-	// default is "last", and under StopAtEnd "first". Partitions and topics that are created later are read from
-	// their beginning.
+	// Offset is where a new group begins, and a topic that has just been added by name: "first",
+	// "last" (the end at the moment of Start), an age such as "24h", or a time in RFC 3339. Any other
+	// partition without a usable commit is read from its beginning. With "none", the consumer stops
+	// with an error rather than choose a position. The default is "last", and under StopAtEnd "first".
 	Offset string
 	// ReadUncommitted also delivers the messages of aborted and open transactions.
 	ReadUncommitted bool `json:",omitempty"`
@@ -119,9 +120,6 @@ type Config struct {
 }
 
 const (
-	offsetFirst = "first"
-	offsetLast  = "last"
-
 	windowPerProcessor = 32
 	defaultMaxBad      = 10
 	defaultDrain       = 20 * time.Second

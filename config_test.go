@@ -94,7 +94,7 @@ func TestValidateNamesEachFaultAndItsFix(t *testing.T) {
 		DrainTimeout: 30, SessionTimeout: -time.Second, ProcessTimeout: math.MaxInt64,
 	}.Validate()
 	wants := []string{
-		`Topic is "a,b"; want one topic name`, "an entry of Topics is", "Group is empty", `Offset is "earliest"; want "first" or "last"`,
+		`Topic is "a,b"; want one topic name`, "an entry of Topics is", "Group is empty", `Offset is "earliest"; want "first", "last", "none"`,
 		`InstanceID is "pod 1"`, "Ordering is 9", "MaxRetry is -2", "Workers is 5000; want at most 1024",
 		"kqbatch: ChunkSize is -5; want a positive count, or 0 for 200", "MinBytes is 9; want no more than MaxBytes",
 		"FlushInterval is 1000000000, which looks like a time.Duration", "RetryInterval is -1",

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/flow"
@@ -28,6 +29,7 @@ type Consumer struct {
 	gate        *flow.Gate
 	deadLetters *deadLetterTopic
 	observer    *group.Observer
+	history     *group.History
 	members     []standin.Member
 	workers     []*worker.Worker
 
@@ -60,24 +62,27 @@ func (c *Consumer) Start(ctx context.Context) error { return c.start(ctx, ctx) }
 
 // start has the drain begin by itself when stop ends. The end of caller only announces one.
 func (c *Consumer) start(caller, stop context.Context) error {
-	if err := c.launch(caller, stop); err != nil {
+	started, err := c.launch(caller, stop)
+	if err != nil {
 		c.log.Error("cannot start", "error", err)
 		return err
 	}
+	time.Sleep(time.Until(started)) // under a millisecond
 	for _, warning := range c.warnings {
 		c.log.Warn(warning)
 	}
 	return nil
 }
 
-func (c *Consumer) launch(caller, stop context.Context) error {
+// launch returns the moment that Offset counts from.
+func (c *Consumer) launch(caller, stop context.Context) (started time.Time, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.invalid != nil:
-		return c.invalid
+		return started, c.invalid
 	case c.used:
-		return errors.New("kqbatch: the consumer has already been started or stopped; make another with New")
+		return started, errors.New("kqbatch: the consumer has already been started or stopped; make another with New")
 	}
 	c.used = true
 	c.caller = caller
@@ -86,8 +91,9 @@ func (c *Consumer) launch(caller, stop context.Context) error {
 	// batches that are draining.
 	var work context.Context
 	work, c.abort = context.WithCancelCause(context.WithoutCancel(caller))
+	started = c.history.Begin()
 	go c.run(work)
-	return nil
+	return started, nil
 }
 
 // stopRequested begins the drain if the caller's context has ended, and reports whether it has

@@ -106,8 +106,12 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			MaxWait:       min(max(flush, 10*time.Millisecond), 500*time.Millisecond),
 			BatchLimit:    min(max(cfg.BufferBytes, minBatchLimit), maxBatchLimit),
 			Memory:        &record.Memory{Recycle: cfg.ReuseBuffers, Large: min(cfg.BufferBytes/2, math.MaxInt/maxWorkers) * cfg.Workers},
-			ReadCommitted: !cfg.ReadUncommitted, Rack: brokers.Rack, FromFirst: cfg.Offset == offsetFirst,
-		},
+			ReadCommitted: !cfg.ReadUncommitted, Rack: brokers.Rack},
+	}
+	origin, _ := parseOffset(cfg.Offset) // which is valid
+	c.history = group.NewHistory(origin)
+	if origin.Rule == group.Nowhere {
+		membership.Fetch.Halt = c.halt
 	}
 	if cfg.Ordering == ByPartition { // which needs many partitions in the buffer at once
 		membership.Fetch.MinShare = 64 << 10
@@ -141,13 +145,12 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	}
 
 	c.observer = group.NewObserver(membership, c.client)
-	history := group.NewHistory()
 	for id := range cfg.Workers {
 		if cfg.InstanceID != "" {
 			membership.InstanceID = fmt.Sprintf("%s-%d", cfg.InstanceID, id)
 		}
 		pipeline.Log = c.log.With("worker", id)
-		var member standin.Member = group.NewMember(membership, c.client, history, pipeline.Log)
+		var member standin.Member = group.NewMember(membership, c.client, c.history, pipeline.Log)
 		if rehearsal {
 			member = standIn.Member(id, cfg.Workers)
 		}

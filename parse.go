@@ -51,8 +51,12 @@ func choose[T ~int](text string, choices ...string) (T, error) {
 func parseString(name, text string) (string, error) {
 	switch name {
 	case "Offset":
-		i, err := choose[int](text, offsetFirst, offsetLast, "earliest", "latest", "oldest", "newest")
-		return []string{offsetFirst, offsetLast}[i%2], err
+		if strings.ContainsAny(text, "0123456789") {
+			_, err := parseOffset(text)
+			return text, err
+		}
+		i, err := choose[int](text, offsetFirst, offsetLast, offsetNone, "earliest", "latest", "error", "oldest", "newest")
+		return []string{offsetFirst, offsetLast, offsetNone}[i%3], err
 	case "TopicPattern":
 		if pattern, err := syntax.Parse(text, syntax.Perl); err == nil { // or Validate says why
 			return text, checkLiterals(pattern)

@@ -49,8 +49,8 @@ func (c Config) faults() (f faults) {
 	if f.name("Group", r.Group); r.Group == "" {
 		f.add("Group is empty; want the name of the consumer group")
 	}
-	if r.Offset != offsetFirst && r.Offset != offsetLast {
-		f.add(`Offset is %.40q; want "first" or "last"`, c.Offset)
+	if _, err := parseOffset(r.Offset); err != nil {
+		f.add("Offset is %.40q; %w", c.Offset, err)
 	}
 	if id := r.InstanceID; id != "" && (len(id) > 240 || !legalName.MatchString(id)) {
 		f.add("InstanceID is %.60q; want up to 240 letters, digits, '.', '_' and '-'", id)

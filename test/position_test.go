@@ -170,15 +170,12 @@ func TestAnOffsetBelowTheLogResumesAtItsStart(t *testing.T) {
 	assert.Regexp(t, `ERROR.*outside the log.*offset=5 log_start=20 log_end=30 resume_at=20`, w.logs.String())
 }
 
-func TestAnOffsetPastTheLogFollowsOffset(t *testing.T) {
-	for offset, resumeAt := range map[string]string{"first": "0", "last": "10"} {
+func TestAnOffsetPastTheLogResumesAtItsStart(t *testing.T) {
+	for _, offset := range []string{"first", "last"} {
 		t.Run(offset, func(t *testing.T) {
 			w := newWorld(t, 1)
 			w.cfg.Offset, w.rules.Rewound = offset, true
-			old := w.records(0, 10)
-			if w.Produce(old...); offset == "first" {
-				w.expect(old...)
-			}
+			w.produce(0, 10)
 			w.seed(500, "")
 			var once sync.Once
 			w.start(func(context.Context, batch) error {
@@ -188,7 +185,7 @@ func TestAnOffsetPastTheLogFollowsOffset(t *testing.T) {
 			w.commitReaches(10)
 			w.produce(0, 10)
 			w.caughtUp()
-			assert.Regexp(t, `ERROR.*outside the log.*offset=500 log_start=0 log_end=10 resume_at=`+resumeAt, w.logs.String())
+			assert.Regexp(t, `ERROR.*outside the log.*offset=500 log_start=0 log_end=10 resume_at=0`, w.logs.String())
 		})
 	}
 }

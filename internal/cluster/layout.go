@@ -97,7 +97,7 @@ func (c *Client) refresh(ctx context.Context) (Layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(layout, func(name string, topic Topic) bool { return topic.Missing() && c.discovers(name) })
+	maps.DeleteFunc(layout, func(name string, topic Topic) bool { return topic.Missing() && c.Discovers(name) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	overtaken := asked.Before(c.layoutAt)

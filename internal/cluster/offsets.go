@@ -28,10 +28,11 @@ func (f Failures) Add(err error, partitions ...record.Partition) {
 	}
 }
 
-// An Offset is a place in a log, and the leader epoch that the broker gave with it.
+// An Offset is a place in a log, and what the broker said of it.
 type Offset struct {
 	At    int64
 	Epoch int32
+	Time  int64 // of the message there, if it was looked up by time
 }
 
 // ListOffsets returns the LogStart or LogEnd of partitions, or their first offsets from a time
@@ -72,7 +73,7 @@ func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition,
 					if id := (record.Partition{Topic: t.Topic, ID: p.Partition}); p.ErrorCode != 0 {
 						failures[id] = Err(p.ErrorCode)
 					} else if p.Offset >= 0 {
-						offsets[id] = Offset{p.Offset, p.LeaderEpoch}
+						offsets[id] = Offset{p.Offset, p.LeaderEpoch, p.Timestamp}
 						delete(failures, id)
 					} else if which >= 0 {
 						delete(failures, id)

@@ -35,7 +35,7 @@ func (c *Client) names(ctx context.Context) ([]string, error) {
 	}
 	matched = nil
 	for _, t := range response.Topics {
-		if t.Topic != nil && !t.IsInternal && c.discovers(*t.Topic) {
+		if t.Topic != nil && !t.IsInternal && c.Discovers(*t.Topic) {
 			matched = append(matched, *t.Topic)
 		}
 	}
@@ -47,14 +47,15 @@ func (c *Client) names(ctx context.Context) ([]string, error) {
 	return slices.Concat(c.topics, c.matched), nil
 }
 
-func (c *Client) discovers(topic string) bool {
+// Discovers reports whether a topic is read for a pattern, and not by name.
+func (c *Client) Discovers(topic string) bool {
 	return c.match != nil && c.match(topic) && !slices.Contains(c.topics, topic)
 }
 
 // Dropped reports whether a topic was discovered and is gone, so that its faults are no news. If
 // the latest layout still has it, it looks again.
 func (c *Client) Dropped(ctx context.Context, topic string) bool {
-	if !c.discovers(topic) {
+	if !c.Discovers(topic) {
 		return false
 	}
 	if _, there := c.Known()[topic]; there {

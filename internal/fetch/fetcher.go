@@ -34,7 +34,8 @@ type Config struct {
 	Memory             *record.Memory // the same for every member of a consumer
 	ReadCommitted      bool
 	Rack               string
-	FromFirst          bool // where a position past the log end goes
+	// Halt, if set, stops the consumer rather than have it choose a position: it is Offset "none".
+	Halt func(error)
 }
 
 // A Fetcher serves one session.

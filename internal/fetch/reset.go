@@ -3,6 +3,7 @@ package fetch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 
 	"github.com/segmentio/kafka-go"
@@ -13,7 +14,7 @@ import (
 )
 
 // reset moves the partitions whose position is outside their log. One that has an
-// epoch goes to where the log was cut; only the others follow Offset.
+// epoch goes to where the log was cut; the others go to its beginning.
 func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partition, q *query) (failure error) {
 	var ids []record.Partition
 	dated := &query{asked: map[record.Partition]asked{}}
@@ -28,11 +29,6 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 	starts, failures := f.client.ListOffsets(ctx, ids, cluster.LogStart, false)
 	ends, failed := f.client.ListOffsets(ctx, ids, cluster.LogEnd, false)
 	maps.Copy(failures, failed)
-	rewinds := starts
-	if !f.cfg.FromFirst {
-		rewinds, failed = f.client.ListOffsets(ctx, ids, cluster.LogEnd, f.cfg.ReadCommitted)
-		maps.Copy(failures, failed)
-	}
 
 	f.mu.Lock()
 	defer f.unlockAndLog()
@@ -47,6 +43,11 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 		case !f.stands(p, q) || len(p.queue) > 0:
 		case failures[p.id] != nil:
 			failure = errors.Join(failure, p.failure(failures[p.id]))
+		case f.cfg.Halt != nil && (p.fetchAt < start || p.fetchAt > end && !hasEpoch):
+			err := fmt.Errorf(`topic %q, partition %d: the position %d is outside the log, which is %d to %d, and Offset is "none": %w`,
+				p.id.Topic, p.id.ID, p.fetchAt, start, end, kafka.OffsetOutOfRange)
+			f.alerts = append(f.alerts, func() { f.cfg.Halt(err) })
+			failure = errors.Join(failure, p.failure(err))
 		case p.fetchAt < start:
 			outside(start)
 			f.push(p, queued{reset: &record.Block{Partition: p.id, Span: spans.Span{From: p.fetchAt, To: start}, LeaderEpoch: record.NoEpoch, Reset: true}})
@@ -54,8 +55,8 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 			p.fetchAt = start
 		case hasEpoch && unvalidated:
 		case p.fetchAt > end:
-			outside(min(rewinds[p.id].At, end))
-			f.replace(p, min(rewinds[p.id].At, end), record.NoEpoch)
+			outside(start)
+			f.replace(p, start, record.NoEpoch)
 		default: // a broker was behind, or a log that has no epochs was truncated and has regrown
 			failure = errors.Join(failure, p.failure(errors.Join(kafka.OffsetOutOfRange, errors.New("but it is inside the log again"))))
 		}

@@ -29,9 +29,8 @@ func sortKey(member kmsg.JoinGroupResponseMember) string {
 func (m *Member) assign(ctx context.Context, joined *kmsg.JoinGroupResponse) ([]kmsg.SyncGroupRequestGroupAssignment, error) {
 	members := slices.SortedFunc(slices.Values(joined.Members), func(a, b kmsg.JoinGroupResponseMember) int { return cmp.Compare(sortKey(a), sortKey(b)) })
 	protocol := text(joined.Protocol)
-	if protocol == cooperative.ProtocolName() { // with no notes, which would keep the broker from converting the group to KIP-848
-		assignments, _, err := m.balance(ctx, cooperative, members)
-		return assignments, err
+	if protocol == cooperative.ProtocolName() {
+		return m.balance(ctx, cooperative, members)
 	}
 	chosen := slices.IndexFunc(eager, func(b kgo.GroupBalancer) bool { return b.ProtocolName() == protocol })
 	if chosen < 0 {
@@ -47,7 +46,6 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 	var (
 		balancer      = kgo.StickyBalancer()
 		subscriptions = map[string]subscription{}
-		noted         []string
 		holding       bool
 	)
 	for _, member := range members {
@@ -56,9 +54,9 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 			m.log.Warn("a member's subscription is unreadable; it gets no partitions", "member", member.MemberID, "error", err)
 			s = subscription{}
 		}
-		if subscriptions[member.MemberID], holding = s, holding || s.holding; s.ours {
-			noted = append(noted, s.topics...)
-		} else {
+		subscriptions[member.MemberID] = s
+		holding = holding || s.holding
+		if !s.ours {
 			balancer = agreed
 		}
 	}
@@ -69,12 +67,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 		}
 		members[i].ProtocolMetadata = balancer.JoinGroupMetadata(s.topics, cluster.ByTopic(s.previous), s.generation)
 	}
-	assignments, layout, err := m.balance(ctx, balancer, members)
-	if err != nil {
-		return nil, err
-	}
-	slices.Sort(noted)
-	notes, err := m.survey(ctx, slices.Compact(noted), layout)
+	assignments, err := m.balance(ctx, balancer, members)
 	if err != nil {
 		return nil, err
 	}
@@ -87,32 +80,35 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 	}
 	assignments, m.plan = nil, map[string][]record.Partition{}
 	for _, member := range members {
-		s, theirs := subscriptions[member.MemberID], maps.Clone(notes)
-		maps.DeleteFunc(theirs, func(topic string, _ note) bool { return !s.ours || !slices.Contains(s.topics, topic) })
-		m.plan[sortKey(member)] = shares[member.MemberID]
-		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: assignment{shares[member.MemberID], theirs, holding}.encode()})
+		share := assignment{partitions: shares[member.MemberID], withheld: holding && subscriptions[member.MemberID].ours}
+		m.plan[sortKey(member)] = share.partitions
+		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: share.encode()})
 	}
 	return assignments, nil
 }
 
-func (m *Member) balance(ctx context.Context, balancer kgo.GroupBalancer, members []kmsg.JoinGroupResponseMember) ([]kmsg.SyncGroupRequestGroupAssignment, cluster.Layout, error) {
+func (m *Member) balance(ctx context.Context, balancer kgo.GroupBalancer, members []kmsg.JoinGroupResponseMember) ([]kmsg.SyncGroupRequestGroupAssignment, error) {
 	planner, topics, err := balancer.MemberBalancer(members)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	layout, err := m.client.Describe(ctx, slices.Sorted(maps.Keys(topics)))
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	counts := map[string]int32{}
 	for name, topic := range layout {
-		if len(topic.Leaders) > 0 {
-			counts[name] = int32(len(topic.Leaders))
+		count := len(topic.Leaders)
+		if known := m.client.Known()[name]; !topic.Replaces(known.ID) { // this broker may be behind
+			count = max(count, len(known.Leaders))
+		}
+		if count > 0 {
+			counts[name] = int32(count)
 		}
 	}
 	plan, err := planner.(kgo.GroupMemberBalancerOrError).BalanceOrError(counts)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return plan.IntoSyncAssignment(), layout, nil
+	return plan.IntoSyncAssignment(), nil
 }

@@ -36,7 +36,7 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 	if err != nil {
 		return nil, err
 	}
-	if m.cfg.InstanceID != "" && (g.outdated(layout.Names()) || restarted && (g.incremental || len(g.partitions) == 0) && !m.allAssigned(ctx, layout)) {
+	if restarted && !m.inheritanceFits(ctx, g, layout) {
 		m.nudge = g.generation
 		return nil, kafka.RebalanceInProgress
 	}
@@ -54,17 +54,17 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 	})
 }
 
-// outdated reports whether a grant was made for other topics. A static member that
-// restarts is given its predecessor's, whatever it subscribes to.
-func (g grant) outdated(topics []string) bool {
-	return !slices.Equal(slices.Sorted(maps.Keys(g.counts)), topics) ||
-		slices.ContainsFunc(slices.Collect(maps.Keys(g.partitions)), func(p record.Partition) bool { return !slices.Contains(topics, p.Topic) })
-}
-
-// allAssigned reports whether each partition of the member's topics is known to have
-// an owner. A static member's predecessor may have ended in a drain, and then nobody
-// starts the round that would give its partitions to another.
-func (m *Member) allAssigned(ctx context.Context, layout cluster.Layout) bool {
+// inheritanceFits reports whether a static member can go on with its predecessor's partitions,
+// which it is given whatever it subscribes to. They may be for other topics. Or the predecessor
+// ended in a drain, and nobody starts the round that would give its partitions to another.
+func (m *Member) inheritanceFits(ctx context.Context, g grant, layout cluster.Layout) bool {
+	mine := map[string]bool{}
+	for p := range g.partitions {
+		if _, subscribed := layout[p.Topic]; !subscribed {
+			return false
+		}
+		mine[p.Topic] = true
+	}
 	shares, err := m.classicShares(ctx)
 	if err != nil {
 		return false
@@ -72,8 +72,12 @@ func (m *Member) allAssigned(ctx context.Context, layout cluster.Layout) bool {
 	unassigned := len(layout.Partitions())
 	for _, share := range shares {
 		for _, p := range share {
-			if _, ours := layout[p.Topic]; ours {
-				unassigned--
+			if _, subscribed := layout[p.Topic]; !subscribed {
+				continue
+			}
+			unassigned--
+			if !mine[p.Topic] && len(share) > len(g.partitions)+1 { // it is owed a part of a topic that it has added
+				return false
 			}
 		}
 	}
@@ -151,23 +155,16 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 	if err != nil {
 		return grant{}, err
 	}
-	partitions, notes := a.partitions, a.notes
 	g := grant{
 		generation: m.generation, incremental: text(response.Protocol) == cooperative.ProtocolName(),
 		partitions: map[record.Partition]record.TopicID{}, counts: map[string]int32{}, withheld: a.withheld,
 	}
-	m.history.learn(notes)
-	g.foreign, m.previous = !g.incremental && notes == nil, partitions
-	for _, p := range partitions {
+	m.previous = a.partitions
+	for _, p := range a.partitions {
 		g.partitions[p] = record.TopicID{}
 	}
-	for name, n := range notes {
-		g.counts[name] = n.partitions
-	}
-	if notes == nil {
-		for name, topic := range layout {
-			g.counts[name] = int32(len(topic.Leaders))
-		}
+	for name, topic := range layout {
+		g.counts[name] = int32(len(topic.Leaders))
 	}
 	return g, nil
 }

@@ -1,145 +1,202 @@
 package group
 
 import (
-	"context"
+	"maps"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// A History is what a consumer has seen of its topics. It tells a partition
-// that is newer than the group, and so must be read from its beginning, from
-// one whose old messages Offset "last" skips.
+// A History is what a consumer has seen of its topics and of the group's commits. Its members share it.
 //
-// A partition with no commit is new if the group has one elsewhere on its topic. That
-// must be judged before any member commits the first start positions: by an eager
-// leader before it assigns, and under the other protocols by each member before it joins.
+// The Origin applies only to a partition that is fresh: it existed when the consumer started, and
+// survey found its topic new to the group. It stops being fresh once it is seen with a commit.
+// Every other partition without a commit is read from its beginning, so doubt ends in a replay.
 type History struct {
-	mu       sync.Mutex
-	original cluster.Layout
-	topics   map[string]topicHistory
-	sent     map[record.Partition]source.Position // the last commit of each
+	origin    Origin
+	started   time.Time
+	surveying chan struct{} // held by the one member that surveys
+
+	mu        sync.Mutex
+	ids       map[string]record.TopicID // nil before the first look at the topics
+	undecided map[string]bool           // topics that were there at the first look, and have not been surveyed
+	fresh     map[record.Partition]bool
+	committed map[record.Partition]bool // at some time
+	ends      map[record.Partition]cluster.Offset
+	sent      map[record.Partition]sentCommit
 }
 
-type topicHistory struct {
-	id    record.TopicID
-	young bool  // it was missing at some time, or has been created again
-	seen  int32 // its partition count at first sight
-	// original is its partition count when the group had no commit on it. Some of those
-	// partitions can miss their first generation, if a rebalance overtakes their owner's
-	// SyncGroup. That does not make them new.
-	original int32
+// A sentCommit is a partition's last commit, unless a broker is known to have taken it by topic id.
+type sentCommit struct {
+	source.Position
+	clusterID string
 }
 
 // NewHistory returns an empty history.
-func NewHistory() *History {
-	return &History{topics: map[string]topicHistory{}, sent: map[record.Partition]source.Position{}}
-}
-
-func (h *History) update(name string, change func(*topicHistory)) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	t := h.topics[name]
-	change(&t)
-	h.topics[name] = t
-}
-
-// found notes the consumer's topics. One that comes after its first look is a pattern's, and new.
-func (h *History) found(layout cluster.Layout) {
-	h.mu.Lock()
-	if h.original == nil {
-		h.original = layout
+func NewHistory(origin Origin) *History {
+	return &History{
+		origin:    origin,
+		surveying: make(chan struct{}, 1),
+		undecided: map[string]bool{},
+		fresh:     map[record.Partition]bool{},
+		committed: map[record.Partition]bool{},
+		ends:      map[record.Partition]cluster.Offset{},
+		sent:      map[record.Partition]sentCommit{},
 	}
-	original := h.original
-	h.mu.Unlock()
-	for name := range layout {
-		if _, old := original[name]; !old {
-			h.update(name, func(t *topicHistory) { t.young = true })
-		}
-	}
-	h.see(layout)
 }
 
+// Begin fixes the moment of the consumer's start, before any member joins. Timestamps count
+// milliseconds, so that moment is the next whole one, and it is returned for the caller to wait for.
+func (h *History) Begin() time.Time {
+	h.started = time.Now().Truncate(time.Millisecond).Add(time.Millisecond)
+	return h.started
+}
+
+// see notes the consumer's topics. One that is missing, or created again, has no past to skip.
 func (h *History) see(layout cluster.Layout) {
-	for name, topic := range layout {
-		h.update(name, func(t *topicHistory) {
-			if t.young = t.young || topic.Missing() || topic.Replaces(t.id); topic.Err == nil {
-				t.id = topic.ID
-			}
-			if t.seen == 0 {
-				t.seen = int32(len(topic.Leaders))
-			}
-		})
-	}
-}
-
-// firstNew returns the number from which a topic's partitions have no history to skip.
-// Under a foreign eager leader, nobody has judged those that were there before us.
-func (h *History) firstNew(name string, foreign bool) int32 {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	switch t := h.topics[name]; {
-	case t.young:
-		return 0
-	case foreign:
-		return t.seen
-	default:
-		return t.original
-	}
-}
-
-// learn takes in an eager leader's verdicts.
-func (h *History) learn(notes map[string]note) {
-	for name, n := range notes {
-		h.update(name, func(t *topicHistory) { t.original = n.firstNew })
-	}
-}
-
-// survey judges topics by the group's commits.
-func (m *Member) survey(ctx context.Context, topics []string, layout cluster.Layout) (notes map[string]note, err error) {
-	var partitions []record.Partition
-	for _, name := range topics {
-		for id := range layout[name].Leaders {
-			partitions = append(partitions, record.Partition{Topic: name, ID: int32(id)})
+	if h.ids == nil {
+		h.ids = map[string]record.TopicID{}
+		for name := range layout {
+			h.undecided[name] = h.origin.Rule != FromFirst
 		}
 	}
-	committed, unknown, err := m.fetchOffsets(ctx, partitions)
-	if err != nil {
-		return nil, err
+	for name, topic := range layout {
+		if topic.Missing() || topic.Replaces(h.ids[name]) {
+			h.forget(name)
+		}
+		if topic.Err == nil {
+			h.ids[name] = topic.ID
+		}
 	}
-	begun := map[string]bool{}
+	for name := range h.ids {
+		if _, there := layout[name]; !there { // a pattern's, and deleted
+			h.forget(name)
+			delete(h.ids, name)
+		}
+	}
+}
+
+// forget drops what is known of a topic's log. The caller holds h.mu.
+func (h *History) forget(topic string) {
+	ofTopic := func(p record.Partition, _ bool) bool { return p.Topic == topic }
+	delete(h.undecided, topic)
+	maps.DeleteFunc(h.fresh, ofTopic)
+	maps.DeleteFunc(h.committed, ofTopic)
+}
+
+// awaitsSurvey reports whether it is not known yet if a topic is new to the group.
+func (h *History) awaitsSurvey(topic string) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.undecided[topic]
+}
+
+// decide ends the survey of a topic.
+func (h *History) decide(topic string, fresh []record.Partition) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.undecided[topic] {
+		return
+	}
+	delete(h.undecided, topic)
+	for _, p := range fresh {
+		if !h.committed[p] {
+			h.fresh[p] = true
+		}
+	}
+}
+
+func (h *History) isFresh(p record.Partition) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.fresh[p]
+}
+
+func (h *History) freshPartitions() []record.Partition {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Collect(maps.Keys(h.fresh))
+}
+
+// sawCommit notes that the group has a commit for p.
+func (h *History) sawCommit(p record.Partition) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.committed[p] = true
+	delete(h.fresh, p)
+}
+
+// sawNoCommit notes that the group has none for p, and reports whether it has had one. If so,
+// any other may have been erased as well, and nothing is fresh any more.
+func (h *History) sawNoCommit(p record.Partition) (erased bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.committed[p] {
+		clear(h.fresh)
+		clear(h.undecided)
+	}
+	return h.committed[p]
+}
+
+// endsOf returns the ends that are kept for partitions, and the partitions that have none.
+func (h *History) endsOf(partitions []record.Partition) (ends map[record.Partition]cluster.Offset, unknown []record.Partition) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	ends = map[record.Partition]cluster.Offset{}
 	for _, p := range partitions {
-		_, has := committed[p]
-		begun[p.Topic] = begun[p.Topic] || has || unknown[p] != nil // it may have one, and that errs towards reading more
-	}
-	m.history.see(layout)
-	notes = map[string]note{}
-	for _, name := range topics {
-		count := int32(len(layout[name].Leaders))
-		if !begun[name] {
-			m.history.update(name, func(t *topicHistory) { t.original = count })
+		if end, known := h.ends[p]; known {
+			ends[p] = end
+		} else {
+			unknown = append(unknown, p)
 		}
-		notes[name] = note{partitions: count, firstNew: m.history.firstNew(name, false)}
 	}
-	return notes, nil
+	return ends, unknown
 }
 
-func (h *History) sending(positions []source.Position) {
+// keepEnds keeps the first end that is listed for each partition.
+func (h *History) keepEnds(listed map[record.Partition]cluster.Offset) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for p, end := range listed {
+		if _, known := h.ends[p]; !known {
+			h.ends[p] = end
+		}
+	}
+}
+
+// sending notes commits that a broker may take by their topic's name.
+func (h *History) sending(positions []source.Position, clusterID string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, pos := range positions {
-		h.sent[pos.Partition] = pos
+		h.sent[pos.Partition] = sentCommit{pos, clusterID}
 	}
 }
 
-// topicOf returns the topic that a stored position belongs to. That is the current
-// one, unless it is our own commit for a former topic, which a broker took by name.
-func (h *History) topicOf(pos source.Position, current record.TopicID) record.TopicID {
+// takenByID notes commits that cannot have gone to another topic of the same name.
+func (h *History) takenByID(positions []source.Position) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if sent := h.sent[pos.Partition]; sent.Offset == pos.Offset && sent.Epoch == pos.Epoch && sent.TopicID != (record.TopicID{}) {
+	for _, pos := range positions {
+		delete(h.sent, pos.Partition)
+	}
+}
+
+// topicOf returns the topic that a stored position belongs to. That is the current one, unless it
+// is our own commit for a former topic, which this cluster took by name. The same position in
+// a copy of the cluster was put there for the copy's topic.
+func (h *History) topicOf(pos source.Position, current record.TopicID, clusterID string) record.TopicID {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	sent := h.sent[pos.Partition]
+	ours := sent.clusterID == clusterID && sent.Offset == pos.Offset && sent.Epoch == pos.Epoch
+	if ours && sent.TopicID != (record.TopicID{}) {
 		return sent.TopicID
 	}
 	return current

@@ -157,8 +157,8 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 
 func (m *Member) join(ctx context.Context) (*session, error) {
 	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
-	if err == nil && m.cfg.Protocol != Eager {
-		_, err = m.survey(ctx, layout.Names(), layout)
+	if err == nil {
+		err = m.survey(ctx, layout, m.cfg.RebalanceTimeout)
 	}
 	switch {
 	case err != nil:
@@ -201,7 +201,7 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 	if err != nil {
 		return nil, err
 	}
-	m.history.found(layout)
+	m.history.see(layout)
 	if len(layout) == 0 {
 		m.log.WarnOnce(`no topic matches TopicPattern yet; it is a regular expression for the whole name, such as orders-.*`)
 	}

@@ -20,7 +20,7 @@ type Observer struct{ m *Member }
 
 // NewObserver returns an observer of cfg.Group.
 func NewObserver(cfg Config, client *cluster.Client) *Observer {
-	return &Observer{NewMember(cfg, client, nil, nil)}
+	return &Observer{NewMember(cfg, client, NewHistory(Origin{}), nil)}
 }
 
 // Reached reports whether the group's commits are known to have reached goals.

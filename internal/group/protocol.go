@@ -19,12 +19,6 @@ import (
 // userDataTag begins the user data of our subscriptions and assignments.
 const userDataTag = "kqb1"
 
-// A note is what the leader knew of a topic when it assigned it.
-type note struct {
-	partitions int32 // how many it assigned
-	firstNew   int32 // partitions from this one on have no history to skip
-}
-
 // A subscription's user data is the tag, the nudge, and then what earlier releases
 // neither write nor read: holding as one byte, generation, and previous as an assignment.
 type subscription struct {
@@ -58,10 +52,11 @@ func decodeSubscription(data []byte) (s subscription, err error) {
 	return s, err
 }
 
-// An assignment's user data is the tag and the notes, and then one byte if it is withheld.
+// An assignment has no user data, which would keep the broker from converting the group to
+// KIP-848. The exception is one that is withheld: the tag, a count of notes, the notes, and one byte.
+// We write no notes, and pass over those of earlier releases.
 type assignment struct {
 	partitions []record.Partition // in order
-	notes      map[string]note    // nil if another client led the group
 	withheld   bool               // nobody has been given anything
 }
 
@@ -74,14 +69,8 @@ func (a assignment) encode() []byte {
 		t := &out.Topics[len(out.Topics)-1]
 		t.Partitions = append(t.Partitions, p.ID)
 	}
-	if len(a.notes) > 0 {
-		out.UserData = kbin.AppendArrayLen([]byte(userDataTag), len(a.notes))
-		for topic, n := range a.notes {
-			out.UserData = kbin.AppendInt32(kbin.AppendInt32(kbin.AppendString(out.UserData, topic), n.partitions), n.firstNew)
-		}
-		if a.withheld {
-			out.UserData = append(out.UserData, 1)
-		}
+	if a.withheld {
+		out.UserData = append(kbin.AppendArrayLen([]byte(userDataTag), 0), 1)
 	}
 	return out.AppendTo(nil)
 }
@@ -99,12 +88,11 @@ func decodeAssignment(data []byte) (a assignment, err error) {
 	}
 	if user, ours := bytes.CutPrefix(in.UserData, []byte(userDataTag)); ours {
 		r := kbin.Reader{Src: user}
-		a.notes = map[string]note{}
-		for n := r.ArrayLen(); n > 0; n-- {
-			topic := r.String()
-			a.notes[topic] = note{partitions: r.Int32(), firstNew: r.Int32()}
+		for range r.ArrayLen() {
+			r.Span(int(r.Int16()) + 8) // a topic and two numbers
 		}
-		err, a.withheld = cmp.Or(err, r.Complete()), len(r.Src) > 0
+		err = cmp.Or(err, r.Complete())
+		a.withheld = len(r.Src) > 0
 	}
 	if err != nil {
 		return assignment{}, fmt.Errorf("cannot read the leader's assignment: %w", err)

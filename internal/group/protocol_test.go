@@ -1,6 +1,7 @@
 package group
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,16 +10,19 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 )
 
-// Partition 2 of topic t, of 3 of which those from 1 on are new.
+// Partition 2 of topic t, with a note on that topic.
 const storedAssignment = "\x00\x00" + "\x00\x00\x00\x01\x00\x01t\x00\x00\x00\x01\x00\x00\x00\x02" +
 	"\x00\x00\x00\x13kqb1\x00\x00\x00\x01\x00\x01t\x00\x00\x00\x03\x00\x00\x00\x01"
 
-func TestAssignmentNotesKeepTheirFormat(t *testing.T) {
-	want := assignment{partitions: []record.Partition{{Topic: "t", ID: 2}}, notes: map[string]note{"t": {partitions: 3, firstNew: 1}}}
-	assert.Equal(t, storedAssignment, string(want.encode()))
+func TestTheNotesOfEarlierReleasesArePassedOver(t *testing.T) {
+	want := assignment{partitions: []record.Partition{{Topic: "t", ID: 2}}}
 	got, err := decodeAssignment([]byte(storedAssignment))
 	require.NoError(t, err)
 	assert.Equal(t, want, got)
+
+	got, err = decodeAssignment([]byte(strings.Replace(storedAssignment, "\x13kqb1", "\x14kqb1", 1) + "\x01"))
+	require.NoError(t, err)
+	assert.True(t, got.withheld)
 }
 
 func FuzzAssignment(f *testing.F) {
@@ -27,6 +31,6 @@ func FuzzAssignment(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		a, _ := decodeAssignment(data)
 		s, _ := decodeSubscription(data)
-		require.LessOrEqual(t, max(len(a.partitions), len(a.notes), len(s.topics)), len(data))
+		require.LessOrEqual(t, max(len(a.partitions), len(s.topics)), len(data))
 	})
 }

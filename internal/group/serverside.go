@@ -92,7 +92,7 @@ func (m *Member) serverTimeout(ctx context.Context) (timeout time.Duration) {
 	request := &kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{{
 		ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: m.cfg.Group, ConfigNames: []string{sessionSetting},
 	}}}
-	response, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, func(*kmsg.DescribeConfigsResponse) int16 { return 0 })
+	response, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, noCode[*kmsg.DescribeConfigsResponse])
 	if err != nil {
 		return 0
 	}

@@ -62,10 +62,9 @@ type grant struct {
 	incremental bool  // partitions come and go within the session
 	// partitions has the id of each one's topic, if the protocol gives it.
 	partitions map[record.Partition]record.TopicID
-	counts     map[string]int32 // of the topics' partitions, as far as they were shared out; nil if the broker watches them
+	counts     map[string]int32 // of the topics' partitions when the member joined; nil if the broker watches them
 	withheld   bool             // an eager leader waits for the drains of cooperative members
 	owedBy     time.Time        // if set, the broker fences the member then, unless it has released what is not granted
-	foreign    bool             // an eager leader gave no notes
 }
 
 // begin settles the start positions of a first grant, and starts to fetch. protocol
@@ -218,6 +217,7 @@ func (s *session) watchTopics() {
 		if err != nil { // the heartbeat reports a cluster that is out of reach
 			continue
 		}
+		_, _, _ = s.m.fetchOffsets(s.live, s.m.history.freshPartitions()) // those that others have begun are fresh no more
 		g, round := s.standing()
 		for _, name := range slices.AppendSeq(layout.Names(), maps.Keys(g.counts)) { // a pattern's topics come and go
 			topic := layout[name]

@@ -3,6 +3,7 @@ package group
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -27,6 +28,7 @@ type starter struct {
 	// positions then have the old id, and are never taken for the new log's.
 	layout cluster.Layout
 	chosen map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
+	passed map[record.Partition]int64        // how many messages each of those passes over
 	faults map[record.Partition]source.Fault
 }
 
@@ -35,7 +37,7 @@ type starter struct {
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.
 func (s *session) start(ctx context.Context, layout cluster.Layout) error {
-	st := &starter{session: s, layout: layout, chosen: map[record.Partition]source.Start{}}
+	st := &starter{session: s, layout: layout, chosen: map[record.Partition]source.Start{}, passed: map[record.Partition]int64{}}
 	var backoff cluster.Backoff
 	for began := time.Now(); ; {
 		starts, err := st.attempt()
@@ -76,8 +78,8 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	if len(left) == 0 {
 		return nil, nil
 	}
-	g, _ := s.standing()
 	s.follow()
+	_ = s.m.survey(s.live, s.layout, 0) // of a topic that could not be read at the join; its partitions fail below
 	unknown := slices.DeleteFunc(slices.Clone(left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
 	committed, failures, groupErr := s.m.fetchOffsets(s.live, unknown)
 	if groupErr != nil {
@@ -85,7 +87,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		failures.Add(groupErr, unknown...)
 	}
 	held := s.claims()
-	var marked, first, last []record.Partition
+	var marked, uncommitted []record.Partition
 	for _, p := range unknown {
 		if topic := s.layout[p.Topic]; topic.Err != nil || !held[p].covers(topic.ID) { // its id is not known, or is not ours
 			failures[p] = cmp.Or[error](topic.Err, kafka.UnknownTopicID)
@@ -96,14 +98,11 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		case ok && pos.Metadata != "" && s.m.cfg.ReadMetadata:
 			marked = append(marked, p)
 		case ok:
-		case s.m.cfg.Fetch.FromFirst || p.ID >= s.m.history.firstNew(p.Topic, g.foreign):
-			first = append(first, p)
 		default:
-			last = append(last, p)
+			uncommitted = append(uncommitted, p)
 		}
 	}
-	s.choose(first, cluster.LogStart, false, failures)
-	s.choose(last, cluster.LogEnd, s.m.cfg.Fetch.ReadCommitted, failures)
+	s.choose(uncommitted, failures)
 	starts, commitErr := s.pin(failures)
 	ends, _ := s.m.client.ListOffsets(s.live, marked, cluster.LogEnd, false) // one that is missing voids the metadata
 	for _, p := range unknown {
@@ -112,7 +111,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 			if !known {
 				end.At = -1
 			}
-			pos.TopicID = s.m.history.topicOf(pos, s.layout[p.Topic].ID)
+			pos.TopicID = s.m.history.topicOf(pos, s.layout[p.Topic].ID, s.m.client.ClusterID())
 			starts = append(starts, source.Start{Position: pos, LogEnd: end.At})
 		}
 	}
@@ -138,14 +137,49 @@ func (s *starter) follow() {
 	}
 }
 
-func (s *starter) choose(partitions []record.Partition, which int64, stable bool, failures cluster.Failures) {
-	offsets, failed := s.m.client.ListOffsets(s.live, partitions, which, stable)
-	maps.Copy(failures, failed)
+// choose finds positions for partitions that have no commit.
+func (s *starter) choose(partitions []record.Partition, failures cluster.Failures) {
+	m := s.m
+	if halt := m.cfg.Fetch.Halt; halt != nil {
+		partitions = s.refuse(partitions, failures, halt)
+	}
 	for _, p := range partitions {
-		if offset, ok := offsets[p]; ok {
-			s.chosen[p] = source.Start{Position: source.Position{Partition: p, TopicID: s.layout[p.Topic].ID, Offset: offset.At, Epoch: offset.Epoch}}
+		if m.history.sawNoCommit(p) {
+			m.log.Seldom("a commit of the group has been erased; reading from the beginning", "topic", p.Topic, "partition", p.ID)
 		}
 	}
+	beginnings, failed := m.client.ListOffsets(s.live, partitions, cluster.LogStart, false)
+	maps.Copy(failures, failed)
+	fresh := slices.DeleteFunc(slices.Clone(partitions), func(p record.Partition) bool { return !m.history.isFresh(p) })
+	origins, failed := m.origins(s.live, fresh)
+	maps.Copy(failures, failed)
+
+	for _, p := range partitions {
+		if m.history.awaitsSurvey(p.Topic) {
+			failures[p] = errUnanswered
+		}
+		if failures[p] != nil {
+			continue
+		}
+		offset := beginnings[p]
+		if origin := origins[p]; m.history.isFresh(p) && origin.At > offset.At {
+			offset = origin
+		}
+		s.passed[p] = offset.At - beginnings[p].At
+		s.chosen[p] = source.Start{Position: source.Position{Partition: p, TopicID: s.layout[p.Topic].ID, Offset: offset.At, Epoch: offset.Epoch}}
+	}
+}
+
+// refuse is Offset "none". It returns the partitions whose start needs no guess.
+func (s *starter) refuse(partitions []record.Partition, failures cluster.Failures, halt func(error)) []record.Partition {
+	return slices.DeleteFunc(partitions, func(p record.Partition) bool {
+		if !s.m.history.sawNoCommit(p) && !s.m.history.isFresh(p) {
+			return false
+		}
+		failures[p] = errNoCommit
+		halt(fmt.Errorf("topic %q, partition %d: %w", p.Topic, p.ID, errNoCommit))
+		return true
+	})
 }
 
 // pin commits the chosen positions, and returns those that were stored.
@@ -157,10 +191,13 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 	if len(positions) == 0 {
 		return nil, nil
 	}
+	passed := map[string]int64{}
 	for i, result := range s.Commit(s.live, positions) {
 		start := s.chosen[positions[i].Partition]
 		if result.Err == nil {
+			start.Pinned = true
 			starts = append(starts, start)
+			passed[start.Partition.Topic] += s.passed[start.Partition]
 			delete(s.chosen, start.Partition)
 			continue
 		}
@@ -168,6 +205,11 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 			start.Unsure, groupErr = true, result.Err
 		}
 		s.chosen[start.Partition] = start
+	}
+	for _, topic := range slices.Sorted(maps.Keys(passed)) {
+		if passed[topic] > 0 {
+			s.m.log.Warn(`the topic is new to the group, so Offset passes over its older messages; "first" would have read them`, "topic", topic, "messages", passed[topic])
+		}
 	}
 	return starts, groupErr
 }

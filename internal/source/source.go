@@ -62,6 +62,7 @@ type Position struct {
 type Start struct {
 	Position
 	LogEnd int64 // against which to check the metadata; -1 if it is not known
+	Pinned bool  // the position has only just been committed
 	Unsure bool  // an earlier commit of the position failed, and may land late
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"math/bits"
 	"time"
 
@@ -116,16 +115,24 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		longest = max(longest, len(metadata))
 		topic.Partitions = append(topic.Partitions, kmsg.OffsetCommitRequestTopicPartition{Partition: id.ID, Offset: pos.Offset, LeaderEpoch: pos.Epoch, Metadata: &metadata})
 	}
-	m.history.sending(positions)
+	m.history.sending(positions, m.client.ClusterID())
 	if _, named := names[record.TopicID{}]; named {
 		call.Request = commitByName{request}
 	} else if len(names) == 0 {
 		return codes, nil
 	}
 	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
+		if r.Version > (commitByName{}).MaxVersion() {
+			m.history.takenByID(positions)
+		}
 		for _, t := range r.Topics {
 			for _, p := range t.Partitions {
-				if codes[record.Partition{Topic: cmp.Or(t.Topic, names[t.TopicID]), ID: p.Partition}] = p.ErrorCode; !ofOnePartition(p.ErrorCode) {
+				id := record.Partition{Topic: cmp.Or(t.Topic, names[t.TopicID]), ID: p.Partition}
+				codes[id] = p.ErrorCode
+				if p.ErrorCode == 0 {
+					m.history.sawCommit(id)
+				}
+				if !ofOnePartition(p.ErrorCode) {
 					ofGroup = cmp.Or(ofGroup, p.ErrorCode)
 				}
 			}
@@ -139,44 +146,4 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		return s.commit(ctx, generation, positions)
 	}
 	return codes, err
-}
-
-// fetchOffsets returns the positions of those partitions that have a commit, and
-// why it does not know of others. A partition that is not answered is a failure:
-// it is not "no commit".
-func (m *Member) fetchOffsets(ctx context.Context, partitions []record.Partition) (map[record.Partition]source.Position, cluster.Failures, error) {
-	committed, failures := map[record.Partition]source.Position{}, cluster.Failures{}
-	if len(partitions) == 0 {
-		return committed, failures, nil // an empty request would mean every topic
-	}
-	request := &kmsg.OffsetFetchRequest{Group: m.cfg.Group}
-	for topic, ids := range cluster.ByTopic(partitions) {
-		request.Topics = append(request.Topics, kmsg.OffsetFetchRequestTopic{Topic: topic, Partitions: ids})
-	}
-	response, err := ask(ctx, m, m.commits, cluster.Call{Request: request}, func(r *kmsg.OffsetFetchResponse) int16 { return r.ErrorCode })
-	if errors.Is(err, kafka.GroupIdNotFound) { // Kafka says instead that there are no commits
-		return committed, failures, nil
-	}
-	if err != nil {
-		return nil, nil, err
-	}
-	failures.Add(errUnanswered, partitions...)
-	for _, t := range response.Topics {
-		for _, p := range t.Partitions {
-			id := record.Partition{Topic: t.Topic, ID: p.Partition}
-			if err := cluster.Err(p.ErrorCode); err != nil {
-				failures[id] = fmt.Errorf("reading its commit: %w", err)
-			} else if delete(failures, id); p.Offset >= 0 {
-				committed[id] = source.Position{Partition: id, Offset: p.Offset, Epoch: p.LeaderEpoch, Metadata: text(p.Metadata)}
-			}
-		}
-	}
-	return committed, failures, nil
-}
-
-func text(nullable *string) string {
-	if nullable == nil {
-		return ""
-	}
-	return *nullable
 }
