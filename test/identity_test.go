@@ -169,7 +169,6 @@ func TestAnUncleanElectionLosesNothingThatTheNewLeaderHolds(t *testing.T) {
 	write("replicated", 1000)
 	kafka.Kill(1)
 	write("doomed", 1000)
-	w.Cluster = rig.Connect(t, []string{kafka.Addrs[0], kafka.Addrs[2]}) // the old client may remember the dead broker as the coordinator
 	// A member that loses its coordinator too starts again from the commit.
 	w.until("it has committed past what the follower has", func() bool { return w.committed() > 1500 })
 	relay.On(kmsg.Fetch, tap.Fault{Cut: true}) // until the log has regrown past its position

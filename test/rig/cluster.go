@@ -179,7 +179,12 @@ func (c *Cluster) Ends(topic string) map[int32]int64 {
 
 // Committed returns a group's offsets on a topic; none if the broker does not answer.
 func (c *Cluster) Committed(group, topic string) map[int32]int64 {
-	fetched, _ := c.Admin.FetchOffsets(context.Background(), group)
+	fetched, err := c.Admin.FetchOffsets(context.Background(), group)
+	if err != nil { // a client keeps a coordinator that it cannot dial, however long that has been dead
+		client := c.NewClient()
+		defer client.Close()
+		fetched, _ = kadm.NewClient(client).FetchOffsets(context.Background(), group)
+	}
 	offsets := map[int32]int64{}
 	for partition, o := range fetched[topic] {
 		if o.Err == nil && o.At >= 0 {
