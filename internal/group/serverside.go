@@ -49,6 +49,9 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 		m.id = ""
 		return nil, fmt.Errorf("the ServerSide protocol needs Kafka 4.0 or later, with the consumer protocol enabled; use Cooperative: %w", cluster.ErrUnsupported)
 	}
+	if m.cfg.InstanceID != "" && (errors.Is(err, errUnreleased) || errors.Is(err, errFencedEpoch)) {
+		_ = m.leaveServerSide(ctx) // the instance may be held by our own former session; the broker refuses this if it is a twin's
+	}
 	if err != nil {
 		return nil, err
 	}
