@@ -62,6 +62,14 @@ func TestAMissedFirstGenerationDoesNotMakePartitionsNew(t *testing.T) {
 	w.classic()
 	w.cfg.Offset = "last"
 	w.Produce(append(w.records(0, 5), w.records(1, 5)...)...)
+	follower := w.consumer(succeed)
+	led := make(chan struct{})
+	follower.Inject(func(key kmsg.Key) tap.Fault {
+		return tap.Fault{Hold: map[kmsg.Key]chan struct{}{kmsg.JoinGroup: led, kmsg.SyncGroup: make(chan struct{})}[key]}
+	})
+	require.NoError(t, follower.Start(t.Context()))
+	w.until("the follower is about to join", func() bool { return follower.Count(kmsg.JoinGroup) > 0 })
+
 	leader := w.consumer(succeed)
 	second := make(chan struct{})
 	var joins atomic.Int32
@@ -73,10 +81,7 @@ func TestAMissedFirstGenerationDoesNotMakePartitionsNew(t *testing.T) {
 	})
 	require.NoError(t, leader.Start(t.Context()))
 	w.until("the leader syncs", func() bool { return joins.Load() == 1 })
-
-	follower := w.consumer(succeed)
-	follower.On(kmsg.SyncGroup, tap.Fault{Hold: make(chan struct{})})
-	require.NoError(t, follower.Start(t.Context()))
+	close(led)
 	w.until("the follower has joined", func() bool {
 		groups, _ := w.Admin.DescribeGroups(t.Context(), w.cfg.Group)
 		return groups[w.cfg.Group].State == "PreparingRebalance"

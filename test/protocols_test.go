@@ -156,7 +156,7 @@ func TestAMemberThatIsCutOffStopsBeforeItsSuccessorStarts(t *testing.T) {
 		assert.Greater(t, old.len(), 100, "it went on while its session lasted")
 		assert.Less(t, old.all()[old.len()-1], successor.all()[0])
 
-		commits := a.Stats().Totals.Commits
+		commits := a.Stats().Totals.Commits // which leaves out renewals
 		a.Inject(nil)
 		w.until("it is back", func() bool { return a.Stats().Workers[0].State == "consuming" })
 		w.commitStays(5000)
@@ -220,8 +220,7 @@ func TestAGroupChangesItsProtocolUnderLoad(t *testing.T) {
 	} {
 		t.Run(step[0]+" to "+step[1], func(t *testing.T) {
 			w := newWorld(t, 6)
-			// The broker gives a group that it converts back a new generation, and refuses the commit of a member that is behind.
-			w.cfg.Ordering, w.rules.Graceful, w.rules.Fenced = kqbatch.ByKey, step[0] != "server-side", true
+			w.cfg.Ordering, w.rules.Graceful, w.rules.Fenced = kqbatch.ByKey, true, true
 			w.use(protocols[step[1]])
 			w.use(protocols[step[0]])
 			slow := func(context.Context, batch) error {
@@ -237,22 +236,12 @@ func TestAGroupChangesItsProtocolUnderLoad(t *testing.T) {
 				w.settled(w.history.Count() + 100)
 			}
 			settle()
-			if w.use(protocols[step[1]]); step == [2]string{"eager", "server-side"} { // the one that needs a full stop
-				refused := w.start(slow)
-				require.ErrorIs(t, w.unhealthy(refused, "move them to Cooperative first"), kqbatch.ErrNotJoined)
-				refused.stop()
-				for _, m := range members {
-					m.stop()
-				}
-				members = []*member{w.start(slow), w.start(slow), w.start(slow)}
-			} else {
-				for i, m := range members {
-					m.stop()
-					members[i] = w.start(slow)
-					settle()
-				}
+			w.use(protocols[step[1]])
+			for i, m := range members {
+				m.stop()
+				members[i] = w.start(slow)
+				settle()
 			}
-			settle()
 			want := map[string]string{"eager": "range", "cooperative": "cooperative-sticky", "server-side": "consumer"}[step[1]]
 			w.until("the group's protocol is "+want, func() bool { return w.groupProtocol() == want })
 			stopLoad()

@@ -207,7 +207,7 @@ func (l *loop) step(e event) {
 		l.src.Demand(ready.Demands)
 	}
 	if ready.Commit != nil {
-		l.commit(ready.Commit, now)
+		l.commit(ready.Commit, ready.CommitHasNews, now)
 	}
 	switch r := ready.Released; {
 	case r == nil:
@@ -240,18 +240,21 @@ func (l *loop) steerCore(now time.Time) {
 	}
 }
 
-func (l *loop) commit(positions []source.Position, now time.Time) {
+func (l *loop) commit(positions []source.Position, news bool, now time.Time) {
 	src, ctx, origin := l.src, l.commits, l.origin
 	l.committing = true
 	l.spawn(func() event {
 		results := src.Commit(ctx, positions)
 		if ctx.Err() == nil {
 			var err error
-			if i := slices.IndexFunc(results, func(r source.CommitResult) bool { return r.Err != nil }); i >= 0 {
+			if i := slices.IndexFunc(results, func(r source.CommitResult) bool { return r.Err != nil && !r.TooLarge }); i >= 0 {
 				err = results[i].Err
 				l.log.Retrying("commit failed", err, "generation", origin.Generation, "topic", positions[i].Partition.Topic, "partition", positions[i].Partition.ID)
 			}
-			l.reportCommit(origin, positions, time.Since(now), err)
+			resent := slices.ContainsFunc(results, func(r source.CommitResult) bool { return r.TooLarge })
+			if err != nil || news && !resent {
+				l.reportCommit(origin, positions, time.Since(now), err)
+			}
 		}
 		return func(now time.Time) {
 			l.committing = false

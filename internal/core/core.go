@@ -104,7 +104,9 @@ type Totals struct{ Messages, Batches, Failed, Retries, Commits, Expired int64 }
 // New returns a core that has no partition.
 func New(cfg Config, seat *flow.Seat) *Core {
 	c := &Core{cfg: cfg, byID: map[record.Partition]*lease{}, lanes: map[record.Partition]*lanes{}}
-	c.queue, c.seat = ordered.New[*lease](), seat
+	c.queue = ordered.New[*lease]()
+	c.seat = seat
+	c.metadataLimit = resume.MaxLen
 	return c
 }
 
@@ -120,10 +122,11 @@ type Ready struct {
 	Backoffs []Backoff // with Rest
 	Ends     []End     // with Ended, if Config.AwaitEnd is set
 
-	Commit   []source.Position // answer with Committed
-	Freed    []*record.Block   // no step has a record of them, or will
-	Sought   []*Seek           // that are over
-	Released *Released
+	Commit        []source.Position // answer with Committed
+	CommitHasNews bool              // Commit does more than renew what is stored
+	Freed         []*record.Block   // no step has a record of them, or will
+	Sought        []*Seek           // that are over
+	Released      *Released
 }
 
 // Advance makes every decision that the state allows. Its result is valid until

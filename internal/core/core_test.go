@@ -35,6 +35,7 @@ func drawPlan(t *rapid.T) plan {
 	p.CrashLimit, p.Flow.GiveUps, p.Flow.Per = one("crashes", 0, 0, 1), 2, time.Duration(one("dead-letter limit", 0, 0, 2))*time.Second
 	p.CanGiveUp = p.CanGiveUp || p.CrashLimit > 0
 	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
+	p.Renews = one("renews", 0, 1) == 1
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
 	}

@@ -64,6 +64,8 @@ type lease struct {
 	committed  int64 // acknowledged by the broker
 	slots      int   // of the window, with a message that committed has not passed
 	dirty      bool  // listed for the next commit
+	changed    bool  // and not only to renew it
+	recent     bool  // it has been committed since the last renewal
 	sending    bool  // in the commit that is in flight
 	// pinning holds back admission until the broker has acknowledged a commit,
 	// because what it has stored must not survive a delivery.
@@ -116,6 +118,10 @@ func (c *Core) Open(now time.Time, start source.Start) {
 	}
 	c.warmUntil = now.Add(warmUp)
 	l := c.open(start.Position)
+	l.recent = start.Pinned
+	if !start.Pinned { // the commit may be about to expire
+		c.list(l)
+	}
 	if start.Unsure {
 		c.doubt(now, l)
 	}

@@ -1,9 +1,11 @@
 package core
 
 import (
+	"math/bits"
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/ordered"
 )
@@ -36,6 +38,9 @@ type ledger struct {
 	// A commit whose outcome is unknown may land and set an offset back, so the
 	// offsets that it had are sent again from time to time.
 	reassertAt time.Time
+	renewAt    time.Time
+	// metadataLimit is lowered when the broker refuses metadata for its length.
+	metadataLimit int
 }
 
 const (
@@ -43,6 +48,9 @@ const (
 	commitRetry    = 200 * time.Millisecond
 	reassertPeriod = time.Second
 	unsurePeriod   = time.Minute
+	// Under KIP-848 a commit expires by its own age, and a broker can be set to one minute.
+	// None grows older than twice renewPeriod.
+	renewPeriod = 10 * time.Second
 )
 
 type position = ordered.Position[*lease]
@@ -54,6 +62,8 @@ type commitEntry struct {
 	lease  *lease
 	offset int64
 	pins   bool
+	renews bool // and does nothing else
+	length int  // of its metadata
 }
 
 // enter gives a new batch its ticket and its slot of the window.
@@ -157,6 +167,22 @@ func (c *Core) absorb() {
 
 // touch lists l for the next commit.
 func (c *Core) touch(l *lease) {
+	l.changed = true
+	c.list(l)
+}
+
+// renew lists the leases that have had no commit since the last time.
+func (c *Core) renew(now time.Time) {
+	c.renewAt = now.Add(renewPeriod)
+	for _, l := range c.leases {
+		if !l.recent && !l.sending {
+			c.list(l)
+		}
+		l.recent = false
+	}
+}
+
+func (c *Core) list(l *lease) {
 	if !l.dirty {
 		l.dirty = true
 		c.dirty = append(c.dirty, l)
@@ -197,6 +223,12 @@ func (c *Core) commit(now time.Time) {
 	if !c.reassertAt.IsZero() && c.due(now, c.reassertAt) {
 		c.reassert(now)
 	}
+	if !now.Before(c.renewAt) {
+		c.renew(now)
+	}
+	if len(c.leases) > 0 {
+		c.wakeAt(c.renewAt)
+	}
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
 	gap, pinning := c.cfg.CommitInterval, slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
 	switch {
@@ -214,12 +246,17 @@ func (c *Core) commit(now time.Time) {
 		if expired && l.leaving || !c.due(now, l.notBefore) {
 			return false
 		}
-		l.dirty, l.sending, c.lastSent = false, true, now
-		c.inFlight = append(c.inFlight, commitEntry{l, l.due, l.pinning})
 		l.epochs.Forget(l.due)
+		metadata := resume.Shrink(l.id.Topic, l.id.ID, c.will(l)+l.finished.encode(l.id, l.due, l.epochs), c.metadataLimit)
+		c.inFlight = append(c.inFlight, commitEntry{lease: l, offset: l.due, pins: l.pinning, renews: !l.changed, length: len(metadata)})
 		c.ready.Commit = append(c.ready.Commit, source.Position{
-			Partition: l.id, TopicID: l.topicID, Offset: l.due, Epoch: l.epochs.Before(l.due), Metadata: c.will(l) + l.finished.encode(l.id, l.due, l.epochs),
+			Partition: l.id, TopicID: l.topicID, Offset: l.due, Epoch: l.epochs.Before(l.due), Metadata: metadata,
 		})
+		c.ready.CommitHasNews = c.ready.CommitHasNews || l.changed
+		l.dirty = false
+		l.changed = false
+		l.sending = true
+		c.lastSent = now
 		return true
 	})
 }
@@ -232,12 +269,21 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 		if l.ended {
 			continue
 		}
-		if l.sending = false; (err == nil) != (l.commitFault.Err == nil) {
+		l.sending = false
+		if results[i].TooLarge {
+			c.lowerMetadataLimit(e.length)
+			c.touch(l)
+			continue
+		}
+		if (err == nil) != (l.commitFault.Err == nil) {
 			c.stir(l)
 		}
 		l.commitFault.Observe(now, err)
 		if reasserted = reasserted || now.Before(l.unsureUntil); err == nil {
-			l.committed, l.pinning, stored = e.offset, l.pinning && !e.pins, true
+			l.committed = e.offset
+			l.pinning = l.pinning && !e.pins
+			l.recent = true
+			stored = stored || !e.renews
 			continue
 		}
 		l.notBefore, l.forsaken = now.Add(commitRetry), l.leaving && results[i].Refused
@@ -250,6 +296,14 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 	}
 	c.inFlight, c.totals.Commits = nil, c.totals.Commits+int64(count(stored))
 	c.freeSlots()
+}
+
+// lowerMetadataLimit goes to the next power of two below a length that the broker has refused.
+func (c *Core) lowerMetadataLimit(refused int) {
+	if limit := 1 << bits.Len(uint(refused-1)) >> 1; limit < c.metadataLimit {
+		c.metadataLimit = limit
+		c.notify(MetadataLimited{limit})
+	}
 }
 
 func (c *Core) freeSlots() {

@@ -28,6 +28,8 @@ type (
 		Offset    int64
 		Why       error
 	}
+	// MetadataLimited says that the broker has refused a commit's metadata, which is now kept to Limit bytes.
+	MetadataLimited struct{ Limit int }
 	// ShortBatch is the first batch that a bound of the buffer cut before its time.
 	ShortBatch struct{ Size, BufferedBytes int }
 	// Stalled is the oldest batch, once it has held the commit back for too long.
@@ -52,6 +54,7 @@ type (
 )
 
 func (IgnoredMetadata) notice() {}
+func (MetadataLimited) notice() {}
 func (ShortBatch) notice()      {}
 func (Stalled) notice()         {}
 func (StallEnded) notice()      {}

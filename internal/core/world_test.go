@@ -27,6 +27,7 @@ type plan struct {
 	Flow    flow.Config
 	Logs    []string
 	Choices []uint32
+	Renews  bool // each start position, as if it were an old commit
 }
 
 // A tenure is the naive model of a lease: one flag for each offset.
@@ -126,7 +127,7 @@ func (w *world) suspend(partitions uint32) {
 func (w *world) open(i int) {
 	if !w.tenures[i].live && !w.draining {
 		w.begin(w.stored[i])
-		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i]))})
+		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i])), Pinned: !w.Renews})
 	}
 }
 

@@ -25,6 +25,8 @@ const (
 	idGrace = 2 * time.Second
 	// staticVersion is the first JoinGroup that has an instance id.
 	staticVersion = 5
+	// maxRenumbering is how many generations above its own a member tries.
+	maxRenumbering = 32
 )
 
 var errTurnedEager = errors.New("an eager member has joined a group that another client or an earlier release leads, so the partitions already have other owners")
@@ -46,12 +48,52 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 		if g.incremental {
 			s.running.Go(s.cooperate)
 		}
-		s.heartbeat(term, maxInterval, nil, func(generation int32) error {
-			request := &kmsg.HeartbeatRequest{Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance()}
-			_, err := ask(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
-			return err
-		})
+		s.heartbeat(term, maxInterval, nil, s.sendHeartbeat)
 	})
+}
+
+func (s *session) sendHeartbeat(generation int32) error {
+	m := s.m
+	request := &kmsg.HeartbeatRequest{Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance()}
+	_, err := ask(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
+	return err
+}
+
+// renumber answers a refusal of the member's generation, and reports whether the session goes on.
+//
+// A session ends here before a round could end without the member, so its partitions have no other
+// owner. The generation has only been renumbered: a group that the broker converts back from KIP-848
+// takes its group epoch as its generation. No answer gives that number, but a heartbeat can try it.
+// With it, the member can commit what it has running before it joins again.
+func (s *session) renumber(refused int32, cause error) bool {
+	g, _ := s.standing()
+	if g.incremental && s.m.cfg.InstanceID == "" { // it joins again with no drain, and learns the number so
+		signal(s.unclaimed)
+		return true
+	}
+	for generation := refused + 1; generation <= refused+maxRenumbering; generation++ {
+		err := s.sendHeartbeat(generation)
+		switch {
+		case errors.Is(err, kafka.IllegalGeneration):
+			continue
+		case expelled(err):
+			s.lose(err)
+			return false
+		case err != nil && !errors.Is(err, kafka.RebalanceInProgress):
+			return false // the next heartbeat tries again
+		}
+		s.mu.Lock()
+		s.grant.generation = max(s.grant.generation, generation)
+		s.mu.Unlock()
+		if g.incremental {
+			signal(s.unclaimed)
+		} else {
+			s.revoke(cause)
+		}
+		return true
+	}
+	s.lose(cause)
+	return false
 }
 
 // inheritanceFits reports whether a static member can go on with its predecessor's partitions,

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math/bits"
+	"maps"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -12,36 +12,49 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
 var errUnanswered = errors.New("the coordinator did not answer for the partition")
 
-// commitTries bounds how often one commit follows a change of generation.
-const commitTries = 3
+const (
+	// commitTries bounds how often one commit follows a change of generation.
+	commitTries = 3
+	// The coordinator stores a request as one record batch, of 1 MiB at most by default. Each
+	// partition is a record with the names of the group and the topic, and about recordOverhead more.
+	maxCommitBytes = 512 << 10
+	recordOverhead = 80
+)
+
+// errorCodes has the error code of each partition that was answered.
+type errorCodes map[record.Partition]int16
 
 // Commit implements source.Session. A commit that crosses an incremental rebalance is
 // sent again in the next generation, for the partitions that are still held.
 func (s *session) Commit(ctx context.Context, positions []source.Position) []source.CommitResult {
 	var (
-		codes map[record.Partition]int16
+		codes errorCodes
 		err   error
 	)
 	for range commitTries {
 		g, round := s.standing()
-		if codes, err = s.commit(ctx, g.generation, positions); !s.react(err, round) || !s.outlive(ctx, g.generation, round) {
+		codes, err = s.commitInParts(ctx, g.generation, positions)
+		crossed := s.react(err, g.generation, round)
+		if !crossed || !s.outlive(ctx, g.generation, round) {
 			break
 		}
 	}
 	results := make([]source.CommitResult, len(positions))
 	for i, pos := range positions {
-		if code, answered := codes[pos.Partition]; ofOnePartition(code) && s.m.client.Dropped(ctx, pos.Partition.Topic) {
-			continue // there is nothing left to commit to
-		} else if answered {
-			results[i] = source.CommitResult{Err: cluster.Err(code), Refused: ofOnePartition(code)}
-		} else {
+		code, answered := codes[pos.Partition]
+		switch {
+		case !answered:
 			results[i].Err = cmp.Or(err, errUnanswered)
+		case kafka.Error(code) == kafka.OffsetMetadataTooLarge && pos.Metadata != "":
+			results[i] = source.CommitResult{Err: cluster.Err(code), TooLarge: true}
+		case ofOnePartition(code) && s.m.client.Dropped(ctx, pos.Partition.Topic): // there is nothing left to commit to
+		default:
+			results[i] = source.CommitResult{Err: cluster.Err(code), Refused: ofOnePartition(code)}
 		}
 	}
 	return results
@@ -52,7 +65,8 @@ func (s *session) Commit(ctx context.Context, positions []source.Position) []sou
 func (s *session) outlive(ctx context.Context, generation int32, round int) bool {
 	for patience := time.After(2 * time.Second); ; {
 		s.mu.Lock()
-		settled, regrant := s.rounds%2 == 0 && (s.grant.generation != generation || s.rounds != round), s.regrant
+		settled := s.rounds%2 == 0 && (s.grant.generation != generation || s.rounds != round)
+		regrant := s.regrant
 		s.mu.Unlock()
 		if settled {
 			return true
@@ -71,58 +85,75 @@ func (s *session) outlive(ctx context.Context, generation int32, round int) bool
 
 // ofOnePartition reports whether an error code says nothing about the group.
 func ofOnePartition(code int16) bool {
-	err := kafka.Error(code)
-	return err == kafka.TopicAuthorizationFailed || err == kafka.UnknownTopicOrPartition || err == kafka.UnknownTopicID
+	switch kafka.Error(code) { //nolint:exhaustive // the rest concern the group
+	case kafka.TopicAuthorizationFailed, kafka.UnknownTopicOrPartition, kafka.UnknownTopicID, kafka.OffsetMetadataTooLarge:
+		return true
+	}
+	return false
+}
+
+// commitInParts sends as many requests as the coordinator needs to store positions. It stops at an error of the group.
+func (s *session) commitInParts(ctx context.Context, generation int32, positions []source.Position) (errorCodes, error) {
+	codes := errorCodes{}
+	for len(positions) > 0 {
+		n, size := s.m.fitting(positions)
+		answered, err := s.commit(ctx, generation, positions[:n])
+		if errors.Is(err, kafka.InvalidCommitOffsetSize) && n > 1 {
+			s.m.commitBytes.Store(int32(size / 2))
+			continue
+		}
+		maps.Copy(codes, answered)
+		if err != nil {
+			return codes, err
+		}
+		positions = positions[n:]
+	}
+	return codes, nil
+}
+
+// fitting returns how many positions go into one request, which is at least one, and their size.
+func (m *Member) fitting(positions []source.Position) (n, size int) {
+	for _, pos := range positions {
+		next := size + len(m.cfg.Group) + len(pos.Partition.Topic) + len(pos.Metadata) + recordOverhead
+		if n > 0 && next > int(m.commitBytes.Load()) {
+			break
+		}
+		n++
+		size = next
+	}
+	return n, size
 }
 
 // commitByName is a commit for topics that have no id.
 type commitByName struct{ *kmsg.OffsetCommitRequest }
 
-func (commitByName) MaxVersion() int16 { return 9 }
+func (commitByName) MaxVersion() int16 { return lastVersionByName }
 
-// commit returns the error code of each partition that was answered.
-func (s *session) commit(ctx context.Context, generation int32, positions []source.Position) (map[record.Partition]int16, error) {
+const lastVersionByName = 9
+
+// commit sends one request.
+func (s *session) commit(ctx context.Context, generation int32, positions []source.Position) (errorCodes, error) {
 	select {
 	case <-s.Lost():
 		return nil, context.Cause(s.live)
 	default:
 	}
-	var (
-		m       = s.m
-		request = &kmsg.OffsetCommitRequest{
-			Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance(), RetentionTimeMillis: -1,
-		}
-		call           = cluster.Call{Request: request}
-		codes, names   = map[record.Partition]int16{}, map[record.TopicID]string{}
-		layout         = m.client.Known()
-		limit, longest = int(m.metadataLimit.Load()), 0
-	)
-	for _, pos := range positions {
-		id := pos.Partition
-		h, ok := s.claim(id)
-		if !ok {
-			continue
-		}
-		// A broker that takes commits by name would give it to the new log.
-		if topic, known := layout[id.Topic]; !known || topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
-			codes[id] = int16(kafka.UnknownTopicID)
-			continue
-		}
-		if n := len(request.Topics); n == 0 || request.Topics[n-1].Topic != id.Topic || request.Topics[n-1].TopicID != pos.TopicID {
-			request.Topics, names[pos.TopicID] = append(request.Topics, kmsg.OffsetCommitRequestTopic{Topic: id.Topic, TopicID: pos.TopicID}), id.Topic
-		}
-		metadata, topic := resume.Shrink(id.Topic, id.ID, pos.Metadata, limit), &request.Topics[len(request.Topics)-1]
-		longest = max(longest, len(metadata))
-		topic.Partitions = append(topic.Partitions, kmsg.OffsetCommitRequestTopicPartition{Partition: id.ID, Offset: pos.Offset, LeaderEpoch: pos.Epoch, Metadata: &metadata})
-	}
-	m.history.sending(positions, m.client.ClusterID())
-	if _, named := names[record.TopicID{}]; named {
-		call.Request = commitByName{request}
-	} else if len(names) == 0 {
+	m := s.m
+	request, codes := s.commitRequest(generation, positions)
+	if len(request.Topics) == 0 {
 		return codes, nil
 	}
+	names := map[record.TopicID]string{}
+	for _, topic := range request.Topics {
+		names[topic.TopicID] = topic.Topic
+	}
+	call := cluster.Call{Request: request}
+	if _, named := names[record.TopicID{}]; named {
+		call.Request = commitByName{request}
+	}
+	m.history.sending(positions, m.client.ClusterID())
 	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
-		if r.Version > (commitByName{}).MaxVersion() {
+		if r.Version > lastVersionByName {
 			m.history.takenByID(positions)
 		}
 		for _, t := range r.Topics {
@@ -139,11 +170,35 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		}
 		return ofGroup
 	})
-	if errors.Is(err, kafka.OffsetMetadataTooLarge) && longest > 0 {
-		limit = 1 << bits.Len(uint(longest-1)) >> 1 // the next lower power of two
-		m.metadataLimit.Store(int32(limit))
-		m.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, and CrashLimit needs 64 bytes, until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", limit)
-		return s.commit(ctx, generation, positions)
-	}
 	return codes, err
+}
+
+// commitRequest has the positions that the member may commit. It refuses those of a topic that is
+// gone, because a broker that takes commits by name would give them to the topic's successor.
+func (s *session) commitRequest(generation int32, positions []source.Position) (_ *kmsg.OffsetCommitRequest, refused errorCodes) {
+	request := &kmsg.OffsetCommitRequest{
+		Group: s.m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: s.m.instance(), RetentionTimeMillis: -1,
+	}
+	refused = errorCodes{}
+	layout := s.m.client.Known()
+	for _, pos := range positions {
+		id := pos.Partition
+		h, held := s.claim(id)
+		if !held {
+			continue
+		}
+		topic, known := layout[id.Topic]
+		if !known || topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
+			refused[id] = int16(kafka.UnknownTopicID)
+			continue
+		}
+		if n := len(request.Topics); n == 0 || request.Topics[n-1].Topic != id.Topic || request.Topics[n-1].TopicID != pos.TopicID {
+			request.Topics = append(request.Topics, kmsg.OffsetCommitRequestTopic{Topic: id.Topic, TopicID: pos.TopicID})
+		}
+		last := &request.Topics[len(request.Topics)-1]
+		last.Partitions = append(last.Partitions, kmsg.OffsetCommitRequestTopicPartition{
+			Partition: id.ID, Offset: pos.Offset, LeaderEpoch: pos.Epoch, Metadata: &pos.Metadata,
+		})
+	}
+	return request, refused
 }

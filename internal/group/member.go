@@ -17,7 +17,6 @@ import (
 	"github.com/kqbatch/kqbatch/internal/fetch"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
@@ -49,12 +48,12 @@ type Config struct {
 
 // A Member implements source.Member. Join and Leave belong to one goroutine.
 type Member struct {
-	cfg           Config
-	client        *cluster.Client
-	history       *History
-	log           *logs.Logger
-	coordinator   atomic.Int32 // AnyBroker when it must be looked up
-	metadataLimit atomic.Int32 // lowered when the broker refuses commit metadata
+	cfg         Config
+	client      *cluster.Client
+	history     *History
+	log         *logs.Logger
+	coordinator atomic.Int32 // AnyBroker when it must be looked up
+	commitBytes atomic.Int32 // lowered when the broker refuses a commit for its size
 
 	membership, commits, fetches *cluster.Lane
 
@@ -79,7 +78,7 @@ func NewMember(cfg Config, client *cluster.Client, history *History, log *logs.L
 	m := &Member{cfg: cfg, client: client, history: history, log: log}
 	m.membership, m.commits, m.fetches = client.NewLane(), client.NewLane(), fetch.NewLane(cfg.Fetch, client)
 	m.coordinator.Store(cluster.AnyBroker)
-	m.metadataLimit.Store(resume.MaxLen)
+	m.commitBytes.Store(maxCommitBytes)
 	return m
 }
 

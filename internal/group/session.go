@@ -142,24 +142,32 @@ func (s *session) standing() (grant, int) {
 }
 
 // react applies what an answer of the coordinator says about the membership. It
-// reports whether the request only crossed a change of generation, of which it was
-// sent in round.
-func (s *session) react(err error, round int) (crossed bool) {
+// reports whether the request, sent in generation and round, only crossed a change of those.
+func (s *session) react(err error, generation int32, round int) (crossed bool) {
 	g, now := s.standing()
 	outdated := errors.Is(err, kafka.RebalanceInProgress) || errors.Is(err, kafka.IllegalGeneration)
 	switch {
-	case outdated && (now != round || round%2 == 1):
+	case outdated && (now != round || round%2 == 1 || g.generation != generation):
 		return true
 	case errors.Is(err, kafka.RebalanceInProgress) && !g.incremental:
 		s.revoke(err)
-	// No round ends without a dynamic member that the group still knows. Its generation has
-	// only been renumbered, as when the broker converts a group back from KIP-848.
-	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch),
-		outdated && g.incremental && s.m.cfg.Protocol == Cooperative && s.m.cfg.InstanceID == "":
+	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch):
 		signal(s.unclaimed)
 		return true
-	case outdated, errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID), errors.Is(err, errFencedEpoch):
+	case outdated && s.m.cfg.Protocol != ServerSide:
+		return s.renumber(generation, err)
+	case outdated, expelled(err):
 		s.lose(err)
+	}
+	return false
+}
+
+// expelled reports whether the coordinator no longer has the member in its group.
+func expelled(err error) bool {
+	for _, code := range []kafka.Error{kafka.UnknownMemberId, kafka.FencedInstanceID, kafka.GroupIdNotFound, errFencedEpoch} {
+		if errors.Is(err, code) {
+			return true
+		}
 	}
 	return false
 }
@@ -187,7 +195,8 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 		sent := time.Now()
 		g, round := s.standing()
 		err := beat(g.generation)
-		switch crossed := s.react(err, round); {
+		crossed := s.react(err, g.generation, round)
+		switch {
 		case err == nil, errors.Is(err, kafka.RebalanceInProgress):
 			s.extend(sent.Add(term))
 		case !crossed && s.live.Err() == nil:

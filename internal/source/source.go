@@ -69,8 +69,9 @@ type Start struct {
 // A CommitResult is the answer for one position. After an error, the position may
 // have been stored, or may yet be.
 type CommitResult struct {
-	Err     error
-	Refused bool // for this partition's own sake, so that waiting is unlikely to help
+	Err      error
+	Refused  bool // for this partition's own sake, so that waiting is unlikely to help
+	TooLarge bool // for the length of its metadata; nothing was stored
 }
 
 // A Demand is what the worker needs of one partition, until the next.

@@ -130,7 +130,16 @@ func (h *History) Changed(c Change) {
 }
 
 // Seeded records an offset that something other than a consumer has stored.
-func (h *History) Seeded(ref Ref) { h.add(func(r *replay) { r.store(ref) }) }
+func (h *History) Seeded(ref Ref) {
+	h.add(func(r *replay) {
+		r.store(ref)
+		r.partition(ref.Partition).seed = ref.Offset
+	})
+}
+
+// Erased records that the group has lost its commit of a partition. It may then be read
+// from its beginning, with the messages that are older than the group.
+func (h *History) Erased(id Partition) { h.add(func(r *replay) { r.erase(id) }) }
 
 // Sought records that a seek is asked for. From then on, a commit may fall to its offset,
 // or pass the messages below it.

@@ -32,6 +32,8 @@ type partition struct {
 	seeks      []int64    // so far
 	prefix     int        // log[:prefix] is settled
 	stored     int64
+	seed       int64 // what something else has stored; a consumer may renew it
+	erased     bool  // its commit was, at some time
 	lastSettle time.Time
 	storedAt   int // the step at which stored was; 0 if never
 }
@@ -172,6 +174,13 @@ func (p *partition) worth(c *Commit) int64 {
 	return offset
 }
 
+func (r *replay) erase(id Partition) {
+	p := r.partition(id)
+	p.erased = true
+	p.stored = 0
+	p.storedAt = 0
+}
+
 func (r *replay) sought(ref Ref) {
 	p := r.partition(ref.Partition)
 	p.seeks = append(p.seeks, ref.Offset)
@@ -224,7 +233,11 @@ func (r *replay) sent(c *Commit) {
 	for p.prefix < len(p.log) && !p.log[p.prefix].owed() {
 		p.prefix++
 	}
-	if p.prefix < len(p.log) && p.log[p.prefix].offset < p.worth(c) {
+	switch {
+	case p.prefix == len(p.log), p.log[p.prefix].offset >= p.worth(c), c.Offset == p.seed && c.Offset == p.stored:
+	case p.storedAt == 0:
+		r.violate(NoSkip, "the start position %v passes offset %d, which is not settled", *c, p.log[p.prefix].offset)
+	default:
 		r.violate(NoLoss, "the commit %v passes offset %d, which is not settled", *c, p.log[p.prefix].offset)
 	}
 
@@ -273,7 +286,7 @@ func (r *replay) began(call *Call) {
 			r.violate(Batches, "%v follows offset %d in a batch", ref, before)
 		}
 		highest[ref.Partition] = ref.Offset
-		if r.partition(ref.Partition).storedAt == 0 && !r.rules.Shared {
+		if p := r.partition(ref.Partition); p.storedAt == 0 && !p.erased && !r.rules.Shared {
 			r.violate(Pinned, "%v was delivered before its partition had a commit", ref)
 		}
 		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && t.begun[ref.Partition] != nil && !t.begun[ref.Partition][ref.Offset] {
@@ -284,6 +297,9 @@ func (r *replay) began(call *Call) {
 			}
 		}
 		m := r.messages[ref]
+		if p := r.partition(ref.Partition); m == nil && p.erased && ref.Offset < r.rules.Older[ref.Partition] {
+			continue
+		}
 		if m == nil {
 			r.violate(Batches, "%v should not have been delivered", ref)
 			continue

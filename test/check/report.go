@@ -20,6 +20,7 @@ const (
 	Bounds       Guarantee = "bounds"
 	Isolation    Guarantee = "isolation"
 	Pinned       Guarantee = "start position"
+	NoSkip       Guarantee = "no skip"
 	Batches      Guarantee = "batches"
 	Bytes        Guarantee = "bytes"
 	LaneOrder    Guarantee = "lane order"
@@ -51,6 +52,8 @@ type Rules struct {
 	// Rewound says that a log was cut or replaced, or a position was past its end,
 	// so offsets may fall.
 	Rewound bool
+	// Older has the number of messages that each partition had before the group began under "last".
+	Older map[Partition]int64
 	// Shared says that other clients are in the group, whose commits are not recorded.
 	Shared bool
 }

@@ -15,7 +15,11 @@ func (t *Tap) generation(member string, id int32) check.Generation {
 	if t.incremental.Load() {
 		id = check.Incremental
 	}
-	return check.Generation{Member: member, ID: id}
+	g := check.Generation{Member: member, ID: id}
+	if synced, ok := t.renumbered.Load(g); ok {
+		return synced.(check.Generation)
+	}
+	return g
 }
 
 // own records the partitions that are new to a member, and those that it is to let go or,

@@ -55,6 +55,9 @@ type Tap struct {
 	names    sync.Map // of topics, by id
 	topics   sync.Map // the names that the consumer has asked about
 
+	synced     sync.Map // the last generation of each eager member
+	renumbered sync.Map // the generation that a member was in when it tried another
+
 	incremental atomic.Bool // the consumer is Cooperative or ServerSide
 
 	mu      sync.Mutex

@@ -56,6 +56,9 @@ func (t *Tap) watch(key kmsg.Key, frame []byte) func(response []byte) {
 		return t.watchCommit(parse(frame).(*kmsg.OffsetCommitRequest))
 	case kmsg.SyncGroup:
 		return func(response []byte) { t.watchSync(parse(frame).(*kmsg.SyncGroupRequest), response) }
+	case kmsg.Heartbeat:
+		t.watchHeartbeat(parse(frame).(*kmsg.HeartbeatRequest))
+		return func([]byte) {}
 	case kmsg.JoinGroup:
 		t.watchJoin(parse(frame).(*kmsg.JoinGroupRequest))
 		return func([]byte) {}
@@ -135,7 +138,18 @@ func (t *Tap) watchSync(request *kmsg.SyncGroupRequest, body []byte) {
 		return
 	}
 	t.before()
-	t.history.Assigned(t.consumer, check.Generation{Member: request.MemberID, ID: request.Generation}, partitions)
+	g := check.Generation{Member: request.MemberID, ID: request.Generation}
+	t.synced.Store(g.Member, g)
+	t.renumbered.Delete(g)
+	t.history.Assigned(t.consumer, g, partitions)
+}
+
+// watchHeartbeat notes a member that tries another number for the generation that it is in.
+func (t *Tap) watchHeartbeat(request *kmsg.HeartbeatRequest) {
+	tried := check.Generation{Member: request.MemberID, ID: request.Generation}
+	if synced, ok := t.synced.Load(request.MemberID); ok && tried.ID > synced.(check.Generation).ID {
+		t.renumbered.Store(tried, synced)
+	}
 }
 
 func refusal(request *kmsg.OffsetCommitRequest, code int16) func(kmsg.Response) {
