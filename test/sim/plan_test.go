@@ -18,6 +18,8 @@ const (
 	// member that is waiting in JoinGroup. Requests time out after a third of it.
 	session = 18 * time.Second
 	drain   = 3 * time.Second
+	// retention is that of commits, in a plan that is Expiring. No other step leaves a group empty for so long.
+	retention = 3 * time.Minute
 )
 
 type action string
@@ -42,13 +44,18 @@ const (
 	moveCoordinator action = "move coordinator"
 	truncate        action = "truncate"
 	recreate        action = "re-create"
+	rest            action = "rest past the offsets' retention, then restart"
+	erase           action = "erase the group"
+	freezeBroker    action = "cut a broker off from the controller"
+	silence         action = "silence a connection"
 )
 
 // gracefulActions end no generation without a drain.
 var (
 	gracefulActions = []action{produce, produce, transact, join, leave, moveLeaders}
 	allActions      = append(gracefulActions[:len(gracefulActions):len(gracefulActions)],
-		produce, join, pause, pauseTopic, revoke, crash, crash, cut, isolate, loseCommits, loseAnswers, lateCommits, refuseCommits, moveCoordinator)
+		produce, join, pause, pauseTopic, revoke, crash, crash, cut, isolate, loseCommits, loseAnswers, lateCommits, refuseCommits, moveCoordinator,
+		silence)
 )
 
 type step struct {
@@ -66,6 +73,8 @@ type plan struct {
 	Stuck      bool // one partition is, from the start until after the first steps
 	Rewritten  bool // logs are truncated, and the topic is created again
 	Seeks      bool
+	Expiring   bool // commits expire
+	Erasing    bool // the group is deleted
 	Compressed bool
 	GiveUps    int // if set, the most in each second
 	Partitions int
@@ -145,6 +154,17 @@ func drawPlan(t *rapid.T) plan {
 	}
 	if p.Seeks = !p.Graceful && !p.Rewritten && rapid.Bool().Draw(t, "seeks"); p.Seeks {
 		actions = append(slices.Clip(actions), seek, seek, seek)
+	}
+	if !p.Graceful && !p.Rewritten {
+		actions = append(slices.Clip(actions), freezeBroker)
+	}
+	p.Erasing = !p.Graceful && !p.Rewritten && !p.Seeks && rapid.Bool().Draw(t, "erasing")
+	if p.Erasing {
+		actions = append(slices.Clip(actions), erase, erase)
+	}
+	p.Expiring = !p.Rewritten && rapid.IntRange(0, 4).Draw(t, "expiring") == 4
+	if p.Expiring {
+		actions = append(slices.Clip(actions), rest)
 	}
 	if !p.Sink.Handler {
 		p.Config.CrashLimit = rapid.IntRange(0, 2).Draw(t, "crash limit")

@@ -58,7 +58,7 @@ func TestSchedules(t *testing.T) {
 		tally["late commits"] += report.LateCommits
 		tally["unclean generations"] += report.Unclean
 		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
-			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks,
+			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks, "expiring": p.Expiring, "erasing": p.Erasing,
 			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0, "no failure settings": p.Sink.Bare} {
 			if on {
 				tally[name]++
@@ -71,16 +71,19 @@ func TestSchedules(t *testing.T) {
 // isolationTime is enough for the slowest configuration to work off the partitions beside a stuck one.
 const isolationTime = time.Minute
 
+// olderMessages are in partition 0 before the group begins.
+const olderMessages = 15
+
 func run(p plan, log io.Writer) (report check.Report, err error) {
 	w := newWorld(p, log)
 	defer w.close()
 	w.placeLeaders(0)
-	w.write(w.producer, 0, 15, p.Config.Offset == "first")
+	w.write(w.producer, 0, olderMessages, p.Config.Offset == "first")
 	if p.Stuck {
 		w.Sink.StuckUntil = time.Now().Add(isolationTime + 20*time.Second)
 	}
 	first := w.join(p.Config.SkipFinished)
-	// From the moment a consumer says that it has the partitions, "last" is fixed.
+	w.write(w.producer, 0, 2, true) // "last" is fixed once Start has returned, and stored once the consumer has its partitions
 	if p.Config.Offset == "last" && !within(time.Minute, func() bool { return len(first.Stats().Partitions) == p.Partitions }) {
 		return report, errors.New("the first consumer never had every partition")
 	}
@@ -132,11 +135,12 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	} else if p.Config.Ordering == kqbatch.ByKey {
 		window++
 	}
-	if p.Rewritten || p.Seeks { // a reset begins a new window
+	if p.Rewritten || p.Seeks || p.Erasing { // a reset begins a new window
 		window = 0
 	}
 	return w.history.Check(check.Rules{
-		Rewound: p.Rewritten, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: !p.Seeks,
+		Older:   map[check.Partition]int64{{Topic: topic}: olderMessages},
+		Rewound: p.Rewritten || p.Erasing, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: !p.Seeks,
 	}), err
 }
 
@@ -160,6 +164,15 @@ func (w *world) do(s step) {
 		w.write(w.producer, s.Target, s.Count, true)
 	case moveCoordinator:
 		w.fake.RehashCoordinators()
+	case rest:
+		w.rest(s)
+	case erase:
+		w.erase(s)
+	case freezeBroker:
+		w.stale.Freeze(w.fake.ListenAddrs()[s.Target%3], s.For)
+		w.placeLeaders(s.Target)
+		w.write(w.producer, s.Target, s.Count, true)
+		w.expectFault(s.For)
 	case join:
 		if len(w.live) < 3 {
 			w.join(s.Skip)
@@ -175,11 +188,15 @@ func (w *world) do(s step) {
 	}
 }
 
-func (w *world) strike(m *member, s step) {
-	commits := kmsg.OffsetCommit
-	if end := time.Now().Add(s.For + time.Second); end.After(w.quietAt) {
+func (w *world) expectFault(d time.Duration) {
+	if end := time.Now().Add(d + time.Second); end.After(w.quietAt) {
 		w.quietAt = end
 	}
+}
+
+func (w *world) strike(m *member, s step) {
+	commits := kmsg.OffsetCommit
+	w.expectFault(s.For)
 	switch s.Action {
 	case leave:
 		time.Sleep(s.For / 10)
@@ -200,7 +217,7 @@ func (w *world) strike(m *member, s step) {
 		ref := check.Ref{Partition: check.Partition{Topic: topic, ID: int32(s.Target % w.Partitions)}}
 		ref.Offset = w.end(ref.ID) * int64(s.Target) / 11
 		if w.Config.Offset == "last" { // what is older than the group is not to be delivered
-			ref.Offset = min(max(ref.Offset, 15), w.end(ref.ID))
+			ref.Offset = min(max(ref.Offset, olderMessages), w.end(ref.ID))
 		}
 		w.history.Sought(ref)
 		ctx, cancel := context.WithTimeout(context.Background(), s.For)
@@ -212,6 +229,8 @@ func (w *world) strike(m *member, s step) {
 		w.background.Go(func() { time.Sleep(s.For); _ = m.stop(30 * time.Second) }) // unless a call has stopped it
 	case cut:
 		m.tap.Cut()
+	case silence:
+		m.tap.SilenceNext([]kmsg.Key{kmsg.Fetch, kmsg.OffsetCommit, kmsg.Heartbeat, kmsg.ConsumerGroupHeartbeat, kmsg.JoinGroup, kmsg.Metadata}[s.Target%6])
 	case isolate:
 		m.fault(s.For, nil, tap.Fault{DropRequest: true})
 	case loseCommits:

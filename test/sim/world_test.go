@@ -54,13 +54,20 @@ type world struct {
 	cuts          tap.Cuts
 	stale         tap.Stale
 	boundaries    map[int32][]int64 // between the writes to each partition
-	quietAt       time.Time         // when the last fault ends
+	rested        bool
+	quietAt       time.Time // when the last fault ends
 }
 
 func newWorld(p plan, log io.Writer) *world {
 	w := &world{plan: p, boundaries: map[int32][]int64{}, log: slog.New(slog.NewTextHandler(log, nil))}
 	var err error
-	w.fake, err = kfake.NewCluster(kfake.Ports(9092, 9093, 9094), rig.ServerSession(session), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic))
+	opts := []kfake.Opt{kfake.Ports(9092, 9093, 9094), rig.ServerSession(session), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic)}
+	if p.Expiring {
+		opts = append(opts, kfake.BrokerConfigs(map[string]string{
+			"offsets.retention.minutes": fmt.Sprint(retention.Minutes()), "offsets.retention.check.interval.ms": "1000",
+		}))
+	}
+	w.fake, err = kfake.NewCluster(opts...)
 	must(err)
 	w.producer, w.txn = w.client(), w.client(kgo.TransactionalID("txn"))
 	return w
