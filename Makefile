@@ -3,7 +3,7 @@ FUZZTIME ?= 5m
 SCHEDULES ?= 10000
 KAFKA ?= 4.4.0
 # The slow tests that choose their protocol themselves, or do not depend on it.
-OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastRelease|UncleanElection|Decoding|OutageOfTheSink
+OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastRelease|CoordinatorsLimits|UncleanElection|Decoding|OutageOfTheSink
 
 .PHONY: test test-kafka test-protocols lint controls soak fuzz chaos exactly-once bench
 

@@ -7,13 +7,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch"
@@ -23,7 +21,7 @@ import (
 )
 
 // released is the commit of the last release.
-const released = "cefc68c"
+const released = "0ff1753"
 
 // buildReleased returns that commit's chaos command, which a Farm can run as a consumer.
 func buildReleased(t *testing.T) string {
@@ -52,7 +50,7 @@ func TestALiveGroupRollsFromTheLastReleaseAndBack(t *testing.T) {
 			w := newWorld(t, partitions)
 			w.cfg.Rebalance = kqbatch.Eager
 			w.cfg.Offset, w.cfg.SkipFinished, w.cfg.SessionTimeout, w.rules.Graceful = "last", true, 30*time.Second, true
-			if static { // the released version ignores the field, and meets what it has stored
+			if static { // so that each version meets the other's crash marks
 				w.cfg.CrashLimit = 3
 			}
 			w.Produce(w.records(0, 5)...) // older than the group
@@ -88,25 +86,6 @@ func TestALiveGroupRollsFromTheLastReleaseAndBack(t *testing.T) {
 			report := w.report()
 			t.Logf("%d messages, %d lost, %d repeated", report.Produced, report.Lost, report.Repeated)
 			require.NoError(t, report.Err())
-			if static { // a kill leaves a trail
-				require.NoError(t, members[0].End(syscall.SIGTERM))
-				start(0, self)
-				stopLoad := w.load(partitions)
-				w.until("a trail is stored", w.hasTrail)
-				w.rules.Graceful = false
-				require.NoError(t, members[0].End(os.Kill))
-				start(0, old)
-				w.until("the released version has erased it", func() bool { return !w.hasTrail() })
-				stopLoad()
-				w.caughtUp()
-			}
 		})
 	}
-}
-
-func (w *world) hasTrail() (found bool) {
-	commits, err := w.Admin.FetchOffsets(w.t.Context(), w.cfg.Group)
-	require.NoError(w.t, err)
-	commits.Each(func(o kadm.OffsetResponse) { found = found || strings.HasPrefix(o.Metadata, "kqbatch:2:") })
-	return found
 }
