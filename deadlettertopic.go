@@ -50,15 +50,19 @@ func (t *deadLetterTopic) store(ctx context.Context, failures []Failure) ([]int,
 	if len(letters) == 0 {
 		return nil, loopErr
 	}
-	stored, sendErr := t.sender.Send(ctx, letters)
+	errs := t.sender.Send(ctx, letters)
+	var stored []int
+	for i, err := range errs {
+		if err == nil {
+			stored = append(stored, indexes[i])
+		}
+	}
+	sendErr := sendError(t.name, errs)
 	if len(stored) == 0 {
 		return nil, sendErr
 	}
 	if err := t.checkPolicy(ctx); err != nil { // the send may have created the topic
 		return nil, err
-	}
-	for i, letter := range stored {
-		stored[i] = indexes[letter]
 	}
 	return stored, errors.Join(loopErr, sendErr)
 }

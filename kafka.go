@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/segmentio/kafka-go/sasl"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 )
@@ -39,6 +40,9 @@ type KafkaConfig struct {
 	// Rack, if set, lets brokers with a replica selector serve fetches from the
 	// replica whose broker.rack is the same.
 	Rack string
+	// Compression is that of the batches which producers and dead-letter topics write:
+	// "none" (the default), "gzip", "snappy", "lz4" or "zstd".
+	Compression string
 	// Dial, if set, opens the connections that TLS and SASL then run on.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
@@ -48,6 +52,11 @@ type KafkaConfig struct {
 type Kafka struct {
 	cfg     *cluster.Config // a pointer, so that fmt shows no password even where it cannot call Format
 	invalid faults
+}
+
+var codecs = map[string]kgo.CompressionCodec{
+	"": kgo.NoCompression(), "none": kgo.NoCompression(),
+	"gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(), "lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(),
 }
 
 // NewKafka does no I/O. Faults in cfg are reported by Start, Push and Send.
@@ -78,6 +87,11 @@ func NewKafka(cfg KafkaConfig) *Kafka {
 	if cfg.SASL != nil && cfg.OAuthToken != nil {
 		k.invalid.add("SASL and OAuthToken are both set; want one of them")
 	}
+	codec, known := codecs[strings.ToLower(strings.TrimSpace(cfg.Compression))]
+	if !known {
+		k.invalid.add("Compression is %.40q; want none, gzip, snappy, lz4 or zstd", cfg.Compression)
+	}
+	k.cfg.Compression = codec
 	k.invalid.name("Rack", k.cfg.Rack)
 	k.invalid.name("ClientID", k.cfg.ClientID)
 	return k

@@ -94,7 +94,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		c.client.Discover(c.reads)
 	}
 	if topic := cfg.DeadLetterTopic; topic != "" {
-		c.deadLetters = &deadLetterTopic{name: topic, client: c.client, sender: produce.NewSender(brokers, topic), named: cfg.Topics}
+		c.deadLetters = &deadLetterTopic{name: topic, client: c.client, sender: produce.NewSender(brokers, topic, c.log.With("topic", topic)), named: cfg.Topics}
 	}
 	membership := group.Config{
 		Group: cfg.Group, Protocol: group.Protocol(cfg.Rebalance), SessionTimeout: cfg.SessionTimeout, ReadMetadata: cfg.SkipFinished || cfg.CrashLimit > 0,

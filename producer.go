@@ -2,10 +2,10 @@ package kqbatch
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 
@@ -14,29 +14,27 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
-	"github.com/kqbatch/kqbatch/internal/record"
 )
-
-// queueBytes bounds the memory of what has been pushed and not yet delivered.
-const queueBytes = 32 << 20
 
 var errProducerClosed = errors.New("kqbatch: the producer is closed")
 
-// A Producer writes to one topic and waits for all in-sync replicas. It retries
-// for 20 s, and where the broker and the login allow idempotence, a retry stores
-// nothing twice. Keys go to the partitions that Java's producer would choose. Its
-// methods are safe for concurrent use, and it logs to slog.Default().
+// A Producer writes to one topic and waits for all in-sync replicas. Where the broker and the
+// login allow idempotence, its retries store nothing twice. Keys go to the partitions that Java's
+// producer would choose. Its methods are safe for concurrent use, and it logs to slog.Default().
 type Producer struct {
 	invalid error
+	topic   string
 	log     *logs.Logger
 	sender  *produce.Sender
-	room    *semaphore.Weighted
-	calls   sync.WaitGroup // Push, Send and flush
+	room    *semaphore.Weighted // in the queue
+	calls   sync.WaitGroup      // Push, Send and flush
+	closing context.Context
+	close   context.CancelFunc
 
 	mu       sync.Mutex
-	closed   bool
-	queue    []kafka.Message
+	queue    []pushed
 	flushing bool
+	outage   error // once Close has given up
 	lost     int   // pushed, and not delivered
 	cause    error // of the first loss
 }
@@ -47,95 +45,21 @@ func (k *Kafka) NewProducer(topic string) *Producer {
 	brokers := k.settings(&invalid)
 	topic = strings.TrimSpace(topic)
 	invalid.topic("the producer's topic", topic)
-	return &Producer{
-		invalid: invalid.err(), log: logs.New(slog.Default()).With("topic", topic),
-		sender: produce.NewSender(brokers, topic), room: semaphore.NewWeighted(queueBytes),
+	log := logs.New(slog.Default()).With("topic", topic)
+	p := &Producer{
+		invalid: invalid.err(),
+		topic:   topic,
+		log:     log,
+		sender:  produce.NewSender(brokers, topic, log),
+		room:    semaphore.NewWeighted(queueBytes),
 	}
+	p.closing, p.close = context.WithCancel(context.Background())
+	return p
 }
 
-// Push queues v, as JSON with no key, to be sent in the background. A commit
-// does not wait for it: a processor that must not lose its output uses Send.
-//
-// Push waits, until ctx ends, only while 32 MiB are queued. It returns and logs
-// why v was not queued. A later failure is logged, and reported by Close.
-func (p *Producer) Push(ctx context.Context, v any) error {
-	err := p.push(ctx, v)
-	if err != nil {
-		p.log.Retrying("a pushed message was refused", err)
-	}
-	return err
-}
-
-func (p *Producer) push(ctx context.Context, v any) error {
-	if err := p.enter(); err != nil {
-		return err
-	}
-	defer p.calls.Done()
-	value, err := json.Marshal(v)
-	if err != nil {
-		return fmt.Errorf("kqbatch: Push: %w", err)
-	}
-	m := kafka.Message{Value: value}
-	if weight(m) > queueBytes {
-		return fmt.Errorf("kqbatch: Push: the JSON is %d bytes; want less than the queue's %d", len(value), queueBytes)
-	}
-	if !p.room.TryAcquire(weight(m)) {
-		if err := p.room.Acquire(ctx, weight(m)); err != nil {
-			return fmt.Errorf("kqbatch: Push: the queue is full: %w", err)
-		}
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.queue = append(p.queue, m); !p.flushing {
-		p.flushing = true
-		p.calls.Add(1)
-		go p.flush()
-	}
-	return nil
-}
-
-func weight(m kafka.Message) int64 { return int64(len(m.Value) + record.MessageSize) }
-
-// flush sends the queue until it is empty. What is pushed meanwhile forms the next batch.
-func (p *Producer) flush() {
-	defer p.calls.Done()
-	var outage error // once set, Close need not wait out a timeout for each batch
-	for {
-		p.mu.Lock()
-		msgs, closed := p.queue, p.closed
-		p.queue, p.flushing = nil, len(msgs) > 0
-		p.mu.Unlock()
-		if len(msgs) == 0 {
-			return
-		}
-		stored, err := []int(nil), outage
-		if !closed || outage == nil {
-			stored, err = p.sender.Send(context.Background(), msgs)
-		}
-		if outage = nil; errors.Is(err, context.DeadlineExceeded) {
-			outage = err
-		}
-		if err != nil {
-			p.lose(len(msgs)-len(stored), err)
-		}
-		for _, m := range msgs {
-			p.room.Release(weight(m))
-		}
-	}
-}
-
-func (p *Producer) lose(n int, err error) {
-	p.log.Retrying("pushed messages were not delivered", err, "messages", n)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.lost += n; p.cause == nil {
-		p.cause = err
-	}
-}
-
-// Send writes msgs and returns nil once all in-sync replicas have them all.
-// After an error, some may have been stored. It ignores each message's Topic,
-// Partition and Offset, so consumed messages can be passed on.
+// Send writes msgs and returns nil once all in-sync replicas have them all. It gives up when ctx
+// ends, or after 20 s in which none was stored, and then returns a *SendError. It ignores each
+// message's Topic, Partition and Offset, so consumed messages can be passed on.
 func (p *Producer) Send(ctx context.Context, msgs ...kafka.Message) error {
 	if err := p.enter(); err != nil {
 		return err
@@ -144,10 +68,7 @@ func (p *Producer) Send(ctx context.Context, msgs ...kafka.Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	if _, err := p.sender.Send(ctx, msgs); err != nil {
-		return fmt.Errorf("kqbatch: %w", err)
-	}
-	return nil
+	return sendError(p.topic, p.sender.Send(ctx, msgs))
 }
 
 func (p *Producer) enter() error {
@@ -156,19 +77,19 @@ func (p *Producer) enter() error {
 	switch {
 	case p.invalid != nil:
 		return p.invalid
-	case p.closed:
+	case p.closing.Err() != nil:
 		return errProducerClosed
 	}
 	p.calls.Add(1)
 	return nil
 }
 
-// Close sends what is queued, waits for calls in progress and closes the
-// connections. Its error counts the messages that Push accepted and that were
-// never delivered. It is safe twice.
+// Close sends what is queued, waits for calls in progress and closes the connections. It gives up
+// after 20 s in which nothing was stored. Its error counts the messages that Push accepted and
+// that were never delivered. It is safe twice.
 func (p *Producer) Close() error {
 	p.mu.Lock()
-	p.closed = true
+	p.close()
 	p.mu.Unlock()
 	p.calls.Wait()
 	p.sender.Close()
@@ -179,4 +100,51 @@ func (p *Producer) Close() error {
 		return fmt.Errorf("kqbatch: %d pushed messages were not delivered; the first failure: %w", p.lost, p.cause)
 	}
 	return p.invalid
+}
+
+// A SendError says which messages of a Send were not stored. It is permanent if every failure is,
+// as that of a message which is too large.
+//
+// It is not a BatchError. A processor that returns it fails its whole call, and if it is permanent,
+// the call is bisected, which stores the good messages a few more times.
+type SendError struct {
+	// Errs has an entry for each message, which is nil if it was stored. One that
+	// timed out may have been stored too.
+	Errs []error
+}
+
+func (e *SendError) Error() string {
+	failures := e.Unwrap()
+	if len(failures) == 0 {
+		return "kqbatch: every message was delivered"
+	}
+	return fmt.Sprintf("kqbatch: %d of %d messages were not delivered; the first: %v", len(failures), len(e.Errs), failures[0])
+}
+
+// Unwrap returns the errors that are not nil.
+func (e *SendError) Unwrap() []error {
+	return slices.DeleteFunc(slices.Clone(e.Errs), func(err error) bool { return err == nil })
+}
+
+// sendError returns nil if errs has no error. It replaces those that it has.
+func sendError(topic string, errs []error) error {
+	failed := false
+	for i, err := range errs {
+		if err != nil {
+			errs[i] = deliveryError(topic, err)
+			failed = true
+		}
+	}
+	if !failed {
+		return nil
+	}
+	return &SendError{Errs: errs}
+}
+
+func deliveryError(topic string, err error) error {
+	err = fmt.Errorf("topic %q: %w", topic, err)
+	if produce.Unacceptable(err) {
+		return Permanent(err)
+	}
+	return err
 }

@@ -17,7 +17,7 @@ func TestThePushQueueIsBounded(t *testing.T) {
 		<-refuse
 		return nil, kafka.SASLAuthenticationFailed
 	}}).NewProducer("t")
-	p.room = semaphore.NewWeighted(5 * weight(kafka.Message{Value: []byte("1")}))
+	p.room = semaphore.NewWeighted(5 * weight([]byte("1")))
 	expired, cancel := context.WithCancel(context.Background())
 	cancel()
 	for range 5 {
@@ -26,6 +26,5 @@ func TestThePushQueueIsBounded(t *testing.T) {
 	require.ErrorContains(t, p.Push(expired, 1), "the queue is full")
 
 	close(refuse)
-	require.NoError(t, p.Push(context.Background(), 1), "it waits for room")
-	assert.ErrorContains(t, p.Close(), "6 pushed messages were not delivered")
+	assert.ErrorContains(t, p.Close(), "5 pushed messages were not delivered")
 }

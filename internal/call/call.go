@@ -15,6 +15,7 @@ type Context struct {
 	Group    string
 	Ordering int
 	Log      *logs.Logger
+	Pushes   Pushes
 }
 
 type key struct{}

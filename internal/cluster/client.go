@@ -171,8 +171,7 @@ func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) 
 	case address == "":
 		return nil, "", kafka.BrokerNotAvailable
 	case c.clients[r] == nil:
-		client, err := kgo.NewClient(append(c.cfg.options(c.open, c.timeout), kgo.SeedBrokers(address), kgo.MaxVersions(versions),
-			kgo.RequestTimeoutOverhead(c.timeout), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.DisableClientMetrics(), kgo.MetadataMaxAge(time.Hour))...)
+		client, err := kgo.NewClient(append(c.cfg.Options(c.open, c.timeout), kgo.SeedBrokers(address), kgo.RequestTimeoutOverhead(c.timeout), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.MetadataMaxAge(time.Hour))...)
 		if err != nil {
 			return nil, "", err
 		}

@@ -27,6 +27,7 @@ type Config struct {
 	Dial       func(ctx context.Context, network, address string) (net.Conn, error)
 
 	AllowPlaintextLogin bool
+	Compression         kgo.CompressionCodec // of what is produced
 }
 
 // Login returns the name of the SASL mechanism, or "" for none.
@@ -53,14 +54,15 @@ func (cfg Config) CheckLogin(address string) error {
 	return fmt.Errorf("a %s login would send its secret to %s unencrypted; set KafkaConfig.TLS, or AllowPlaintextLogin if something else encrypts the connection", cfg.Login(), address)
 }
 
-// options ties dials and logins to open, and gives each timeout.
-func (cfg Config) options(open context.Context, timeout time.Duration) []kgo.Opt {
+// Options returns those of every franz-go client. It ties dials and logins to open, and gives each timeout.
+func (cfg Config) Options(open context.Context, timeout time.Duration) []kgo.Opt {
 	opts := []kgo.Opt{kgo.WithContext(open), kgo.ClientID(cfg.ClientID), kgo.Dialer(func(ctx context.Context, network, address string) (net.Conn, error) {
 		ctx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
 		defer context.AfterFunc(open, cancel)()
 		return cfg.dial(ctx, network, address)
 	})}
+	opts = append(opts, kgo.MaxVersions(versions), kgo.DisableClientMetrics())
 	switch {
 	case cfg.SASL != nil:
 		opts = append(opts, kgo.SASL(mechanism{cfg.SASL, timeout}))

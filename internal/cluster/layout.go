@@ -167,9 +167,3 @@ func (c *Client) describe(ctx context.Context, topics []string) (_ Layout, from 
 	}
 	return layout, from, nil
 }
-
-// Create has a broker that is set to create topics on first use do so.
-func (c *Client) Create(ctx context.Context, topic string) error {
-	_, _, err := c.metadata(ctx, &kmsg.MetadataRequest{AllowAutoTopicCreation: true, Topics: []kmsg.MetadataRequestTopic{{Topic: &topic}}})
-	return err
-}

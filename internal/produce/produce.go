@@ -1,58 +1,44 @@
-// Package produce writes messages to one topic and waits for all in-sync replicas.
+// Package produce writes messages to one topic with franz-go's producer, and waits for all
+// in-sync replicas.
 //
-// It sends franz-go's produce request itself. franz-go's producer fails all that a
-// partition has buffered, other calls' records too, when one batch is refused or
-// one context ends, and cannot compress one record alone.
+// When a broker refuses one batch, or one caller gives up, a franz-go client fails all that the
+// partition has buffered. So each call borrows a client of its own. This package adds only what
+// that client does not do: it finds the message that a batch was refused for, and tries again
+// after refusals that pass.
 package produce
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"sync"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
-	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/logs"
 )
 
-const (
-	// DeliveryTimeout bounds a Send, with its retries.
-	DeliveryTimeout = 20 * time.Second
-	requestTimeout  = 10 * time.Second
+// Patience is how long a delivery goes on while no message is stored.
+const Patience = 20 * time.Second
 
-	// requestBytes is under a broker's default message.max.bytes, and the size of
-	// request at which Event Hubs hangs up. One larger message goes alone.
-	requestBytes  = 1_000_000
-	batchOverhead = 80
-	// maxSends bounds the calls at work, and so the connections to each broker.
-	maxSends  = 16
-	layoutAge = 5 * time.Second
-)
+// ErrNoProgress ends a delivery that is out of patience.
+var ErrNoProgress = fmt.Errorf("nothing was stored for %v: %w", Patience, context.DeadlineExceeded)
 
 // A Sender is safe for concurrent use.
 type Sender struct {
-	topic  string
-	client *cluster.Client
-	slots  chan struct{}
-	plain  atomic.Bool // the broker or the login does not allow idempotence
-
-	mu   sync.Mutex
-	idle []*session
+	pool *pool
+	log  *logs.Logger
 }
 
 // NewSender returns a sender that connects when it is first used.
-func NewSender(cfg cluster.Config, topic string) *Sender {
-	return &Sender{topic: topic, client: cluster.New(cfg, []string{topic}, requestTimeout), slots: make(chan struct{}, maxSends)}
+func NewSender(cfg cluster.Config, topic string, log *logs.Logger) *Sender {
+	return &Sender{pool: newPool(cfg, topic, log), log: log}
 }
 
-// Close closes the connections.
-func (s *Sender) Close() { s.client.Close() }
+// Close closes the connections, and fails the calls that are running.
+func (s *Sender) Close() { s.pool.close() }
 
 // Size estimates, from above, the bytes that m takes in a record batch.
 func Size(m kafka.Message) int {
@@ -63,144 +49,46 @@ func Size(m kafka.Message) int {
 	return size
 }
 
-// Send returns the indexes of the messages that were stored and, unless that is
-// all of them, an error. A partition takes its messages in order. A retry after
-// a lost answer stores nothing twice, if the broker allows idempotence.
-func (s *Sender) Send(ctx context.Context, msgs []kafka.Message) (stored []int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, DeliveryTimeout)
-	defer cancel()
-	var refused, cause error
-	select {
-	case s.slots <- struct{}{}:
-		defer func() { <-s.slots }()
-		ses := s.borrow()
-		defer s.giveBack(ses)
-		stored, refused, cause = s.deliver(ctx, ses, msgs)
-	case <-ctx.Done():
-	}
-	if len(stored) == len(msgs) {
-		return stored, nil
-	}
-	if !errors.Is(cause, ctx.Err()) {
-		cause = errors.Join(cause, ctx.Err())
-	}
-	return stored, fmt.Errorf("%d of %d messages were not delivered to topic %q: %w", len(msgs)-len(stored), len(msgs), s.topic, errors.Join(refused, cause))
+// Unacceptable reports whether a message was refused for what it holds, so that no retry can help.
+func Unacceptable(err error) bool {
+	return tooLarge(err) || errors.Is(err, kafka.InvalidRecord) || errors.Is(err, kafka.InvalidTimestamp)
 }
 
-func (s *Sender) borrow() *session {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if len(s.idle) == 0 {
-		return &session{lane: s.client.NewLane(), partitions: map[int32]*identity{}}
-	}
-	ses := s.idle[len(s.idle)-1]
-	s.idle = s.idle[:len(s.idle)-1]
-	return ses
+func tooLarge(err error) bool {
+	return errors.Is(err, kafka.MessageSizeTooLarge) || errors.Is(err, kafka.RecordListTooLarge)
 }
 
-func (s *Sender) giveBack(ses *session) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.idle = append(s.idle, ses)
+// needsAnOperator reports whether a refusal will last until somebody changes the cluster.
+// Event Hubs throttles with POLICY_VIOLATION, and Kafka answers UNKNOWN_SERVER_ERROR to its own faults.
+func needsAnOperator(err error) bool {
+	code, refused := errors.AsType[kafka.Error](err)
+	passing := []kafka.Error{kafka.PolicyViolation, kafka.Unknown, kafka.BrokerNotAvailable, kafka.ReplicaNotAvailable}
+	return refused && !code.Temporary() && !slices.Contains(passing, code) || errors.Is(err, cluster.ErrUnsupported)
 }
 
-// deliver works until each message is stored or refused for good, or ctx ends.
-// cause is why any other message is left.
-func (s *Sender) deliver(ctx context.Context, ses *session, msgs []kafka.Message) (stored []int, refused, cause error) {
-	var (
-		queues  []*queue
-		backoff cluster.Backoff
-	)
-	defer func() {
-		for _, q := range queues {
-			q.abandon(ses)
-		}
-	}()
-	for maxAge := layoutAge; ; {
-		layout, err := s.layout(ctx, maxAge)
-		if err == nil {
-			err = s.identify(ctx, ses)
-		}
-		if err == nil {
-			if queues == nil {
-				queues = partition(msgs, layout[s.topic].Leaders)
-			}
-			s.round(ctx, ses, layout, queues, msgs)
-			left := 0
-			for _, q := range queues {
-				taken, refusal, failure := q.apply(msgs, ses)
-				stored, left = append(stored, taken...), left+len(q.pending)
-				refused, err = cmp.Or(refused, refusal), cmp.Or(err, failure)
-			}
-			if left == 0 {
-				return stored, refused, nil
-			}
-			divert(queues, msgs, ses)
-		}
-		if maxAge = layoutAge; err != nil {
-			if ctx.Err() == nil || cause == nil {
-				cause = err
-			}
-			if maxAge = 0; final(err) || !cluster.Sleep(ctx, backoff.Next()) {
-				return stored, refused, cause
-			}
-		}
-	}
+// Send returns each message's error, which is nil if it was stored. A partition takes its messages
+// in order. A retry after a lost answer stores nothing twice, if the broker allows idempotence.
+func (s *Sender) Send(ctx context.Context, msgs []kafka.Message) []error {
+	now, begin := context.WithCancel(context.Background())
+	begin()
+	return s.SendUntil(ctx, now, msgs)
 }
 
-// final reports whether a broker has refused something that a retry cannot change.
-func final(err error) bool {
-	var code kafka.Error
-	return errors.As(err, &code) && !code.Temporary() && code != kafka.BrokerNotAvailable && code != kafka.ReplicaNotAvailable
-}
+// SendUntil is Send, but gives up on nothing that a retry might mend before closing has ended.
+func (s *Sender) SendUntil(ctx, closing context.Context, msgs []kafka.Message) []error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	d := &delivery{Sender: s, msgs: msgs, errs: make([]error, len(msgs)), window: len(msgs), closing: closing}
+	for i := range msgs {
+		d.pending = append(d.pending, i)
+	}
+	d.progress.note()
+	watchdog := context.AfterFunc(closing, func() { d.progress.watch(ctx, cancel) })
+	defer watchdog()
 
-func (s *Sender) layout(ctx context.Context, maxAge time.Duration) (cluster.Layout, error) {
-	layout, err := s.client.Layout(ctx, maxAge)
-	if err == nil && layout[s.topic].Missing() {
-		err = s.client.Create(ctx, s.topic)
+	err := d.run(ctx)
+	for _, i := range d.pending {
+		d.errs[i] = err
 	}
-	if err == nil && len(layout[s.topic].Leaders) == 0 {
-		err = cmp.Or[error](layout[s.topic].Err, kafka.LeaderNotAvailable)
-	}
-	return layout, err
-}
-
-// round sends the next batches, with one request to each leader.
-func (s *Sender) round(ctx context.Context, ses *session, layout cluster.Layout, queues []*queue, msgs []kafka.Message) {
-	led, used := map[int32][]*queue{}, map[int32]int{}
-	for _, q := range queues {
-		leader, err := layout.Leader(record.Partition{Topic: s.topic, ID: q.partition})
-		if q.asked, q.err = false, err; err == nil && len(q.pending) > 0 && q.fill(msgs, requestBytes-used[leader.Broker], ses) {
-			q.asked, led[leader.Broker] = true, append(led[leader.Broker], q)
-			used[leader.Broker] += len(q.batch) + batchOverhead
-		}
-	}
-	var requests sync.WaitGroup
-	for leader, queues := range led {
-		requests.Go(func() { s.request(ctx, ses.lane, leader, queues) })
-	}
-	requests.Wait()
-}
-
-func (s *Sender) request(ctx context.Context, lane *cluster.Lane, leader int32, queues []*queue) {
-	topic, asked := kmsg.ProduceRequestTopic{Topic: s.topic}, map[int32]*queue{}
-	for _, q := range queues {
-		topic.Partitions, asked[q.partition] = append(topic.Partitions, kmsg.ProduceRequestTopicPartition{Partition: q.partition, Records: q.batch}), q
-	}
-	response, err := cluster.Do[*kmsg.ProduceResponse](ctx, lane, cluster.Call{Broker: leader, Request: &kmsg.ProduceRequest{
-		Acks: int16(kafka.RequireAll), TimeoutMillis: int32(requestTimeout.Milliseconds() / 2), Topics: []kmsg.ProduceRequestTopic{topic},
-	}})
-	for _, q := range queues {
-		q.err = cmp.Or(err, errors.New("the broker did not answer for the partition"))
-	}
-	if err != nil {
-		return
-	}
-	for _, t := range response.Topics {
-		for _, p := range t.Partitions {
-			if q := asked[p.Partition]; q != nil {
-				q.err = cluster.Err(p.ErrorCode)
-			}
-		}
-	}
+	return d.errs
 }
