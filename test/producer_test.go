@@ -160,7 +160,131 @@ func TestALoginThatMayNotBeIdempotentStillSends(t *testing.T) {
 		require.NoError(t, p.Send(t.Context(), kafka.Message{}))
 	}
 	assert.Len(t, w.Read(w.cfg.Topic), 2)
-	assert.Equal(t, 1, relay.Count(kmsg.InitProducerID))
+	assert.Equal(t, 3, relay.Count(kmsg.InitProducerID))
+}
+
+func TestRefusalsThatPassAreTriedAgain(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 1)
+	p, _ := w.producer()
+	defer p.Close()
+	w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.InitProducerID}, Err: kerr.ClusterAuthorizationFailed})
+	throttle := w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.PolicyViolation, Count: 2})
+	require.NoError(t, p.Send(t.Context(), kafka.Message{}))
+	assert.Equal(t, 2, throttle.Hits())
+	records := w.Read(w.cfg.Topic)
+	require.Len(t, records, 1)
+	assert.GreaterOrEqual(t, records[0].ProducerID, int64(0), "it is idempotent")
+}
+
+func TestASendThatTimesOutNamesTheRefusal(t *testing.T) {
+	t.Parallel()
+	w := worldOn(t, rig.NewFake(t), 1)
+	p, _ := w.producer()
+	defer p.Close()
+	w.Fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.NotEnoughReplicas, Count: -1})
+	err := p.Send(context.Background(), kafka.Message{})
+	require.ErrorIs(t, err, kafka.NotEnoughReplicas)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	assert.False(t, kqbatch.IsPermanent(err))
+}
+
+func TestASendErrorNamesTheMessageThatIsTooLarge(t *testing.T) {
+	w := newWorld(t, 1)
+	p, _ := w.producer()
+	defer p.Close()
+	msgs := make(batch, 200)
+	for i := range msgs {
+		msgs[i].Key = []byte{byte(i)}
+	}
+	msgs[50].Value = make([]byte, 2<<20) // which gzip makes small
+	msgs[77].Value = noise(2 << 20)
+	err := p.Send(t.Context(), msgs...)
+	assert.True(t, kqbatch.IsPermanent(err))
+	_, partial := kqbatch.ErrorsOf(err, msgs)
+	assert.False(t, partial)
+	var failed *kqbatch.SendError
+	require.ErrorAs(t, err, &failed)
+	require.ErrorIs(t, failed.Errs[77], kafka.MessageSizeTooLarge)
+	assert.Len(t, failed.Unwrap(), 1)
+	records := w.Read(w.cfg.Topic)
+	assert.Len(t, records, 199)
+	assert.True(t, slices.IsSortedFunc(records, func(a, b *kgo.Record) int { return slices.Compare(a.Key, b.Key) }))
+}
+
+func TestCompression(t *testing.T) {
+	w := newWorld(t, 1)
+	for i, name := range []string{"none", "gzip", " Snappy", "lz4", "ZSTD"} {
+		p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, Compression: name}).NewProducer(w.cfg.Topic)
+		require.NoError(t, p.Send(t.Context(), kafka.Message{Value: make([]byte, 10_000)}))
+		require.NoError(t, p.Close())
+		assert.EqualValues(t, i, w.Read(w.cfg.Topic)[i].Attrs.CompressionType(), name)
+	}
+	p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.Addrs, Compression: "zip"}).NewProducer(w.cfg.Topic)
+	assert.ErrorContains(t, p.Close(), `Compression is "zip"; want none, gzip`)
+}
+
+func TestSendFollowsATopicThatIsCreatedAgain(t *testing.T) {
+	w := newWorld(t, 1)
+	p, _ := w.producer()
+	defer p.Close()
+	require.NoError(t, p.Send(t.Context(), make(batch, 5)...))
+	_, err := w.Admin.DeleteTopic(t.Context(), w.cfg.Topic)
+	require.NoError(t, err)
+	w.Recreate(w.cfg.Topic)
+	require.NoError(t, p.Send(t.Context(), make(batch, 3)...))
+	assert.EqualValues(t, 3, w.Ends(w.cfg.Topic)[0])
+}
+
+func TestACommitWaitsForWhatItsCallHasPushed(t *testing.T) {
+	t.Parallel()
+	for _, from := range []string{"the processor", "the error handler"} {
+		t.Run(from, func(t *testing.T) {
+			w := newWorld(t, 1)
+			output := worldOn(t, w.Cluster, 1)
+			p, relay := output.producer()
+			defer p.Close()
+			relay.On(kmsg.Produce, tap.Fault{Cut: true})
+			push := func(ctx context.Context, m kafka.Message, _ error) {
+				assert.NoError(t, p.Push(ctx, m.Offset))
+				w.settle(m)
+			}
+			w.cfg.ProcessTimeout = 100 * time.Millisecond
+			w.produce(0, 10)
+			w.start(func(ctx context.Context, msgs batch) error {
+				if from == "the error handler" {
+					return kafka.InvalidMessage
+				}
+				for _, m := range msgs {
+					push(ctx, m, nil)
+				}
+				return nil
+			}, kqbatch.WithErrorHandler(push))
+			w.settled(10)
+			w.commitStays(0)
+			relay.Inject(nil)
+			w.caughtUp()
+			assert.Len(t, w.Read(output.cfg.Topic), 10)
+		})
+	}
+}
+
+func TestAPushThatCanNeverBeStoredFailsItsMessage(t *testing.T) {
+	w := newWorld(t, 1)
+	p, _ := worldOn(t, w.Cluster, 1, "max.message.bytes=1000").producer()
+	defer p.Close()
+	w.produce(0, 10)
+	var failures list[kqbatch.Failure]
+	w.start(func(ctx context.Context, msgs batch) error {
+		for _, m := range msgs {
+			_ = p.Push(ctx, noise(map[int64]int{3: 2000}[m.Offset]))
+		}
+		return nil
+	}, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, err error) {
+		failures.add(kqbatch.Failure{Message: m, Err: err})
+	}))
+	w.commitReaches(10)
+	assert.Equal(t, []int64{3}, failedOffsets(&failures))
 }
 
 // A narrowConn hangs up on a large request, as Event Hubs does.

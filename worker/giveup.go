@@ -22,8 +22,9 @@ func (t *task) giveUp(messages []core.Failure) event {
 		settled = t.handle(messages, settled)
 		err = cmp.Or(err, errStopping) // the only other reason to leave a message
 	}
-	if t.ctx.Err() != nil {
-		settled, err = nil, t.ctx.Err()
+	if failure := cmp.Or(t.root.Pushes.Wait(t.ctx), t.ctx.Err()); failure != nil {
+		settled = nil
+		err = failure
 	}
 	if t.cfg.GaveUp != nil {
 		failures := t.failures(messages)

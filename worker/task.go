@@ -104,13 +104,16 @@ func (t *task) call(call core.Call, tray *tray) {
 	var res core.Result
 	before := t.checksum(call.Runs)
 	protect(func() error {
-		if res = t.classify(t.process(t.serve(tray, call.Runs)), call.Runs); res.Err != nil {
+		err := t.process(t.serve(tray, call.Runs))
+		res = t.classify(t.awaitPushes(err), call.Runs)
+		if res.Err != nil {
 			res.Fatal = res.Fatal || t.halt(res.Err)
 			t.throttle(&res, call.Attempt)
 		}
 		return nil
 	}, func(out outcome) {
 		if tray.takeBack(); out.panicked {
+			t.root.Pushes.Forget()
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
 			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
 		}
@@ -145,6 +148,19 @@ func (t *task) process(msgs []kafka.Message) error {
 	err := probed(t.cfg.Process(ctx, msgs))
 	if _, partial := named(err, false); err != nil && !partial && ctx.Err() != nil {
 		return ordinary(fmt.Errorf("ProcessTimeout of %v has passed: %w", timeout, err))
+	}
+	return err
+}
+
+// awaitPushes returns the result of a call that has returned err, once what it pushed is stored.
+// ProcessTimeout does not bound this wait: a retry would only push the same again.
+func (t *task) awaitPushes(err error) error {
+	if _, partial := named(err, false); err != nil && !partial { // it settles nothing
+		t.root.Pushes.Forget()
+		return err
+	}
+	if pushErr := t.root.Pushes.Wait(t.ctx); pushErr != nil {
+		return pushErr
 	}
 	return err
 }

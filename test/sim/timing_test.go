@@ -95,6 +95,29 @@ func TestPushToADeadClusterIsReportedByClose(t *testing.T) {
 	})
 }
 
+func TestPushOutlastsAnOutageAndASlowLink(t *testing.T) {
+	for name, fault := range map[string]tap.Fault{"an outage": {Cut: true}, "300 kB/s": {Delay: 3300 * time.Millisecond}} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w := newWorld(plan{Partitions: 1}, t.Output())
+				defer w.close()
+				m := w.build(false)
+				produces := kmsg.Produce
+				m.fault(45*time.Second, &produces, fault)
+				p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), Dial: m.tap.Dial}).NewProducer(topic)
+				for range 7500 {
+					require.NoError(t, p.Push(t.Context(), make([]byte, 750)))
+				}
+				if fault.Cut {
+					time.Sleep(time.Minute)
+				}
+				require.NoError(t, p.Close())
+				assert.EqualValues(t, 7500, w.end(0))
+			})
+		})
+	}
+}
+
 func TestSlowCommitsAfterAFailedOneDoNotHoldAStop(t *testing.T) {
 	withDefaults(t, func(t *testing.T, w *world, m *member) {
 		commits := kmsg.OffsetCommit
