@@ -31,6 +31,7 @@ var (
 	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
 	flows   = flag.Bool("flow", false, "run only the rows of flow control")
 	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
+	pipes   = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
 	latency = flag.Bool("latency", false, "run only the row of latency")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
@@ -105,6 +106,8 @@ func run(ctx context.Context) error {
 		return runDeploys(ctx, os.Stdout, brokers)
 	case *exact:
 		return runExact(ctx, os.Stdout, brokers)
+	case *pipes:
+		return runPipe(ctx, os.Stdout, brokers)
 	case *latency:
 		return runLatency(ctx, os.Stdout, brokers)
 	case *flows:
