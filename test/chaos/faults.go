@@ -11,13 +11,16 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
-// strikeConsumers spreads the kills, freezes and cuts over the run.
+// strikeConsumers spreads the kills, freezes, cuts and silences over the run.
 func (r *chaos) strikeConsumers(ctx context.Context) error {
 	type fault func(ctx context.Context, slot int) error
 	dice := rand.New(rand.NewPCG(r.seed, 2))
-	faults := slices.Concat(slices.Repeat([]fault{r.kill}, r.kills), slices.Repeat([]fault{r.freeze}, r.freezes), slices.Repeat([]fault{r.cut}, r.cuts))
+	faults := slices.Concat(slices.Repeat([]fault{r.kill}, r.kills), slices.Repeat([]fault{r.freeze}, r.freezes), slices.Repeat([]fault{r.cut}, r.cuts),
+		slices.Repeat([]fault{r.silence}, r.silences))
 	dice.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 	for i, strike := range faults {
 		if !r.at(ctx, i+1, len(faults)+1) {
@@ -38,6 +41,7 @@ func (r *chaos) kill(ctx context.Context, slot int) error {
 	working, cancel := context.WithTimeout(ctx, 2*session)
 	defer cancel()
 	until(working, func() bool { r.farm.CatchUp(); return r.history.Count() > settled })
+	r.strikes.note("a kill")
 	if err := r.live[slot].End(os.Kill); err != nil {
 		return err
 	}
@@ -45,13 +49,25 @@ func (r *chaos) kill(ctx context.Context, slot int) error {
 }
 
 func (r *chaos) freeze(ctx context.Context, slot int) error {
+	r.strikes.note("a freeze")
 	err := r.live[slot].Signal(syscall.SIGSTOP)
 	sleep(ctx, session+time.Second)
 	return errors.Join(err, r.live[slot].Signal(syscall.SIGCONT))
 }
 
 func (r *chaos) cut(_ context.Context, slot int) error {
+	r.strikes.note("a cut")
 	r.live[slot].Cut()
+	return nil
+}
+
+// silence takes the connections for fetches, commits, heartbeats, joins and metadata in turn.
+func (r *chaos) silence(_ context.Context, slot int) error {
+	kinds := [][]kmsg.Key{{kmsg.Fetch}, {kmsg.OffsetCommit}, {kmsg.Heartbeat, kmsg.ConsumerGroupHeartbeat}, {kmsg.JoinGroup}, {kmsg.Metadata}}
+	keys := kinds[r.silenced%len(kinds)]
+	r.silenced++
+	r.strikes.note("a silent " + keys[0].Name())
+	r.live[slot].SilenceNext(keys...)
 	return nil
 }
 
@@ -63,7 +79,9 @@ func (r *chaos) strikeBrokers(ctx context.Context) error {
 			break
 		}
 		r.kafka.Kill(int(victim))
-		log.Printf("killed broker %d, %s", victim, []string{"a leader", "the coordinator"}[i%2])
+		role := []string{"a leader", "the coordinator"}[i%2]
+		r.strikes.note("the kill of " + role)
+		log.Printf("killed broker %d, %s", victim, role)
 		sleep(ctx, 4*time.Second)
 		if err := r.kafka.Start(int(victim)); err != nil {
 			return err

@@ -38,15 +38,15 @@ const (
 var protocols = []string{"eager", "cooperative", "server-side"}
 
 type options struct {
-	seed                              uint64
-	duration, stuck                   time.Duration
-	messages                          int
-	kills, brokerKills, freezes, cuts int
-	crashLimit                        int
-	mode, skip                        string
-	ordering                          kqbatch.Ordering
-	protocol                          string
-	sink                              sink.Plan
+	seed                                        uint64
+	duration, stuck                             time.Duration
+	messages                                    int
+	kills, brokerKills, freezes, cuts, silences int
+	crashLimit                                  int
+	mode, skip                                  string
+	ordering                                    kqbatch.Ordering
+	protocol                                    string
+	sink                                        sink.Plan
 }
 
 func parse() (o options, err error) {
@@ -58,6 +58,7 @@ func parse() (o options, err error) {
 	flag.IntVar(&o.brokerKills, "broker-kills", 10, "broker SIGKILLs: a partition's leader and the coordinator in turn")
 	flag.IntVar(&o.freezes, "freezes", 15, "consumer SIGSTOPs, each past the session timeout")
 	flag.IntVar(&o.cuts, "cuts", 40, "cuts of a consumer's connections")
+	flag.IntVar(&o.silences, "silences", 20, "connections that go silent for good")
 	flag.IntVar(&o.crashLimit, "crash-limit", 2, "CrashLimit, which must convict nothing")
 	flag.StringVar(&o.mode, "mode", "mixed", "ordered, default, clamped or mixed")
 	flag.StringVar(&o.skip, "skip", "mixed", "SkipFinished: on, off or mixed")
@@ -100,7 +101,7 @@ func main() {
 
 func (r *chaos) print(report check.Report) {
 	fmt.Printf("seed %d, %s, mode %s, ordering %v, SkipFinished %s, stragglers %v\n", r.seed, r.protocol, r.mode, r.ordering, r.skip, r.sink.Stragglers)
-	fmt.Printf("faults:         %d consumer kills, %d freezes, %d cuts, %d broker kills\n", r.kills, r.freezes, r.cuts, r.brokerKills)
+	fmt.Printf("faults:         %d consumer kills, %d freezes, %d cuts, %d silent connections, %d broker kills\n", r.kills, r.freezes, r.cuts, r.silences, r.brokerKills)
 	fmt.Printf("produced:       %d\n", report.Produced)
 	fmt.Printf("lost:           %d\n", report.Lost)
 	fmt.Printf("commits:        %d checked, %d ahead of the ledger\n", report.Commits, report.Violations[check.NoLoss])
@@ -111,5 +112,7 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("convicted:      %d, with a CrashLimit of %d\n", len(report.Convicted), r.crashLimit)
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
 	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
-	fmt.Printf("longest stall:  %v, of any one partition\n", report.LongestStall.Round(100*time.Millisecond))
+	held, longest := r.stalls(report)
+	fmt.Printf("held:           %s\n", r.describe(held))
+	fmt.Printf("longest stall:  %s, with %s\n", r.describe(longest), r.causes(longest))
 }

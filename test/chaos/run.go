@@ -28,14 +28,16 @@ import (
 
 type chaos struct {
 	options
-	kafka   *rig.Apache
-	client  *kgo.Client
-	admin   *kadm.Client
-	history check.History
-	farm    *proc.Farm
-	live    [consumers]*proc.Process
-	started int
-	began   time.Time
+	kafka    *rig.Apache
+	client   *kgo.Client
+	admin    *kadm.Client
+	history  check.History
+	farm     *proc.Farm
+	live     [consumers]*proc.Process
+	started  int
+	began    time.Time
+	strikes  strikes
+	silenced int
 }
 
 func run(ctx context.Context, o options) (err error) {
@@ -73,6 +75,9 @@ func run(ctx context.Context, o options) (err error) {
 	report := r.history.Check(r.rules())
 	if r.print(report); len(report.Convicted) > 0 {
 		err = errors.Join(err, fmt.Errorf("good messages were taken to end the process: %v", report.Convicted))
+	}
+	if _, longest := r.stalls(report); length(longest) >= maxStall {
+		err = errors.Join(err, fmt.Errorf("a partition stalled for %v or more", maxStall))
 	}
 	return errors.Join(err, report.Err())
 }

@@ -343,8 +343,8 @@ func (r *replay) settle(refs []Ref, cutShort bool) {
 			continue // began has reported it
 		}
 		p := r.partitions[ref.Partition]
-		if !p.lastSettle.IsZero() {
-			r.LongestStall = max(r.LongestStall, r.now.Sub(p.lastSettle))
+		if !p.lastSettle.IsZero() && r.now.Sub(p.lastSettle) >= time.Second {
+			r.Stalls = append(r.Stalls, Stall{ref.Partition, p.lastSettle, r.now})
 		}
 		p.lastSettle = r.now
 		if m.settled++; m.settled > 1 {

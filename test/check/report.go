@@ -58,6 +58,12 @@ type Rules struct {
 	Shared bool
 }
 
+// A Stall is the time between two settled messages of a partition.
+type Stall struct {
+	Partition
+	From, To time.Time
+}
+
 // A Report is the result of a check.
 type Report struct {
 	Produced, Lost, Repeated int
@@ -67,7 +73,7 @@ type Report struct {
 	Compared                 int   // times that a message's bytes were checked
 	Convicted                []Ref // by CrashLimit
 	WidestWindow             int
-	LongestStall             time.Duration // between two settled messages of a partition
+	Stalls                   []Stall // of a second or more
 
 	Violations map[Guarantee]int
 	first      map[Guarantee]string
