@@ -275,6 +275,13 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 			c.touch(l)
 			continue
 		}
+		if e.renews && err != nil { // nothing waits for it, but it may land after the next commit
+			l.unsureUntil = now.Add(unsurePeriod)
+			continue
+		}
+		if !e.renews && now.Before(l.unsureUntil) {
+			c.reassertAt = earliest(c.reassertAt, now.Add(reassertPeriod))
+		}
 		if (err == nil) != (l.commitFault.Err == nil) {
 			c.stir(l)
 		}

@@ -118,6 +118,17 @@ func TestPushOutlastsAnOutageAndASlowLink(t *testing.T) {
 	}
 }
 
+func TestARenewalThatFailsDoesNotHoldAStop(t *testing.T) {
+	withDefaults(t, func(t *testing.T, _ *world, m *member) {
+		commits := kmsg.OffsetCommit
+		m.fault(time.Hour, &commits, tap.Fault{Cut: true})
+		before := m.tap.Count(commits)
+		time.Sleep(25 * time.Second)
+		require.Greater(t, m.tap.Count(commits), before)
+		assert.NoError(t, m.stop(time.Second))
+	})
+}
+
 func TestSlowCommitsAfterAFailedOneDoNotHoldAStop(t *testing.T) {
 	withDefaults(t, func(t *testing.T, w *world, m *member) {
 		commits := kmsg.OffsetCommit
