@@ -118,14 +118,19 @@ func TestAPatternsTopicThatIsCreatedWhileNoMemberRunsIsReadWhole(t *testing.T) {
 }
 
 func TestAProcessThatStartsBesideARunningGroupDoesNotSkipItsNewTopic(t *testing.T) {
-	w := newWorld(t, 0)
-	w.cfg.Offset = "last"
-	running := w.start(succeed)
-	running.Inject(func(key kmsg.Key) tap.Fault { // it is the slower to find the topic
-		return tap.Fault{Delay: map[kmsg.Key]time.Duration{kmsg.Metadata: 300 * time.Millisecond}[key]}
+	w := newWorld(t, 1)
+	late := rig.Name()
+	w.cfg.Offset, w.cfg.Topics = "last", []string{w.cfg.Topic, late}
+	running := w.start(func(_ context.Context, msgs batch) error {
+		if msgs[0].Topic != late {
+			time.Sleep(8 * time.Second) // an eager member drains before it rebalances
+		}
+		return nil
 	})
-	w.logged("joined the group")
-	require.NoError(t, rig.CreateTopic(t.Context(), w.Admin, w.cfg.Topic, 4))
+	w.produce(0, 1)
+	w.until("it is at work", func() bool { return running.Stats().Workers[0].Running == 1 })
+	w.cfg.Topic = late
+	require.NoError(t, rig.CreateTopic(t.Context(), w.Admin, late, 4))
 	for p := range 4 {
 		w.produce(p, 10)
 	}

@@ -23,6 +23,7 @@ const (
 //
 // If the group has other members, they get up to patience to commit first. They may know that
 // a topic was created a moment ago, or be half way through the start positions of a new group.
+// If they might yet have, no topic is taken for new.
 func (m *Member) survey(ctx context.Context, layout cluster.Layout, patience time.Duration) error {
 	select {
 	case m.history.surveying <- struct{}{}:
@@ -35,7 +36,8 @@ func (m *Member) survey(ctx context.Context, layout cluster.Layout, patience tim
 		return nil
 	}
 	m.firstEnds(ctx, partitions) // as early as can be; origins asks again for those that fail
-	if err := m.awaitOthers(ctx, partitions, patience); err != nil {
+	doubt, err := m.awaitOthers(ctx, partitions, patience)
+	if err != nil {
 		return err
 	}
 
@@ -61,7 +63,7 @@ func (m *Member) survey(ctx context.Context, layout cluster.Layout, patience tim
 	failed := func(p record.Partition) bool { return failures[p] != nil }
 	for topic, all := range byTopic {
 		switch {
-		case slices.ContainsFunc(all, hasCommit), begun && m.client.Discovers(topic):
+		case doubt, slices.ContainsFunc(all, hasCommit), begun && m.client.Discovers(topic):
 			m.history.decide(topic, nil)
 		case !slices.ContainsFunc(all, failed):
 			m.history.decide(topic, all)
@@ -70,40 +72,59 @@ func (m *Member) survey(ctx context.Context, layout cluster.Layout, patience tim
 	return nil
 }
 
-// awaitOthers returns once every partition has a commit, or the group's members have had time for that.
-func (m *Member) awaitOthers(ctx context.Context, partitions []record.Partition, patience time.Duration) error {
+// awaitOthers returns once every partition has a commit, or the group's members have had time for
+// that. The time does not run while they rebalance, or while one of them subscribes to a topic that
+// has no commit at all: it may be draining. doubt says that patience has ended first.
+func (m *Member) awaitOthers(ctx context.Context, partitions []record.Partition, patience time.Duration) (doubt bool, _ error) {
+	if patience == 0 {
+		return false, nil
+	}
 	began := time.Now()
-	for stableSince := began; time.Since(began) < patience && time.Since(stableSince) < noticeTime; {
+	for idleSince := began; time.Since(idleSince) < noticeTime; {
 		committed, _, err := m.fetchOffsets(ctx, partitions)
 		if err != nil || len(committed) == len(partitions) {
-			return err
+			return false, err
 		}
-		switch m.groupState(ctx) {
-		case "", "Empty", "Dead":
-			return nil
-		case "Stable":
-		default:
-			stableSince = time.Now()
+		unbegun := cluster.ByTopic(partitions)
+		for p := range committed {
+			delete(unbegun, p.Topic)
+		}
+		state, subscribed := m.describeGroup(ctx)
+		switch {
+		case state == "", state == "Empty", state == "Dead":
+			return false, nil
+		case time.Since(began) >= patience:
+			return true, nil
+		case state != "Stable", slices.ContainsFunc(subscribed, func(topic string) bool { return unbegun[topic] != nil }):
+			idleSince = time.Now()
 		}
 		if !cluster.Sleep(ctx, surveyPoll) {
-			return ctx.Err()
+			return false, ctx.Err()
 		}
 	}
-	return nil
+	return false, nil
 }
 
-// groupState returns Kafka's word for the group's state, or "" if it does not say.
-func (m *Member) groupState(ctx context.Context) string {
+// describeGroup returns Kafka's word for the group's state, or "" if it does not say, and the
+// topics that its members subscribe to.
+func (m *Member) describeGroup(ctx context.Context) (state string, subscribed []string) {
 	groups := []string{m.cfg.Group}
 	newer, err := ask(ctx, m, m.commits, cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: groups}}, noCode[*kmsg.ConsumerGroupDescribeResponse])
 	if err == nil && len(newer.Groups) == 1 && newer.Groups[0].ErrorCode == 0 {
-		return newer.Groups[0].State
+		for _, member := range newer.Groups[0].Members {
+			subscribed = append(subscribed, member.SubscribedTopics...)
+		}
+		return newer.Groups[0].State, subscribed
 	}
 	classic, err := ask(ctx, m, m.commits, cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: groups}}, noCode[*kmsg.DescribeGroupsResponse])
 	if err == nil && len(classic.Groups) == 1 && classic.Groups[0].ErrorCode == 0 {
-		return classic.Groups[0].State
+		for _, member := range classic.Groups[0].Members {
+			s, _ := decodeSubscription(member.ProtocolMetadata) // one that is unreadable has none
+			subscribed = append(subscribed, s.topics...)
+		}
+		return classic.Groups[0].State, subscribed
 	}
-	return ""
+	return "", nil
 }
 
 func noCode[T kmsg.Response](T) int16 { return 0 }
