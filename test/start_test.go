@@ -50,6 +50,9 @@ func TestLastIsTheEndAtTheMomentOfStart(t *testing.T) {
 			for range 5 {
 				w.produce(0, 10)
 			}
+			if misdated {
+				w.send(w.dated(1, time.Minute)...)
+			}
 			close(reachable)
 			w.caughtUp()
 			assert.Regexp(t, `WARN.*passes over its older messages.* messages=5[01]\n`, w.logs.String())

@@ -86,7 +86,7 @@ func (m *Member) recentTail(ctx context.Context, p record.Partition, misdated, e
 		}
 		var millis int64
 		millis, failure = m.client.BatchTime(ctx, p, end.At-1-int64(back))
-		return millis < cutoff || inFuture(millis)
+		return millis < cutoff
 	}
 	if old(0) {
 		return end, failure
