@@ -37,15 +37,10 @@ func (p *Producer) Push(ctx context.Context, v any) error {
 		done = c.Pushes.Add()
 	}
 	err := p.push(ctx, v, done)
-	if err == nil {
-		return nil
-	}
-	if IsPermanent(err) { // v is at fault, and its caller decides what that means
-		done(nil)
-	} else {
+	if err != nil {
 		done(err)
+		p.log.Retrying("a pushed message was refused", err)
 	}
-	p.log.Retrying("a pushed message was refused", err)
 	return err
 }
 

@@ -3,6 +3,7 @@ package test
 import (
 	"context"
 	"fmt"
+	"math"
 	"net"
 	"slices"
 	"sync"
@@ -269,6 +270,23 @@ func TestACommitWaitsForWhatItsCallHasPushed(t *testing.T) {
 	}
 }
 
+func TestAHandlersPushThatCanNeverBeStoredHoldsOnlyItsMessage(t *testing.T) {
+	w := newWorld(t, 1)
+	output := worldOn(t, w.Cluster, 1, "max.message.bytes=1000")
+	p, _ := output.producer()
+	defer p.Close()
+	w.produce(0, 10)
+	var calls list[int64]
+	w.start(func(context.Context, batch) error { return kafka.InvalidMessage }, kqbatch.WithErrorHandler(func(ctx context.Context, m kafka.Message, _ error) {
+		calls.add(m.Offset)
+		w.settle(m)
+		_ = p.Push(ctx, noise(map[int64]int{3: 2000}[m.Offset]))
+	}))
+	w.until("it has tried again", func() bool { return calls.len() > 12 })
+	w.commitStays(3)
+	assert.Len(t, w.Read(output.cfg.Topic), 9)
+}
+
 func TestAPushThatCanNeverBeStoredFailsItsMessage(t *testing.T) {
 	w := newWorld(t, 1)
 	p, _ := worldOn(t, w.Cluster, 1, "max.message.bytes=1000").producer()
@@ -277,14 +295,14 @@ func TestAPushThatCanNeverBeStoredFailsItsMessage(t *testing.T) {
 	var failures list[kqbatch.Failure]
 	w.start(func(ctx context.Context, msgs batch) error {
 		for _, m := range msgs {
-			_ = p.Push(ctx, noise(map[int64]int{3: 2000}[m.Offset]))
+			_ = p.Push(ctx, map[int64]any{3: noise(2000), 7: math.NaN()}[m.Offset])
 		}
 		return nil
 	}, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, err error) {
 		failures.add(kqbatch.Failure{Message: m, Err: err})
 	}))
 	w.commitReaches(10)
-	assert.Equal(t, []int64{3}, failedOffsets(&failures))
+	assert.Equal(t, []int64{3, 7}, failedOffsets(&failures))
 }
 
 // A narrowConn hangs up on a large request, as Event Hubs does.

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
 )
@@ -19,12 +20,13 @@ var errStopping = errors.New("the consumer is stopping")
 func (t *task) giveUp(messages []core.Failure) event {
 	settled, err := t.storeDeadLetters(messages)
 	if t.cfg.ErrorHandler != nil {
-		settled = t.handle(messages, settled)
-		err = cmp.Or(err, errStopping) // the only other reason to leave a message
+		var pushErr error
+		settled, pushErr = t.handle(messages, settled)
+		err = cmp.Or(err, pushErr, errStopping) // the only other reason to leave a message
 	}
-	if failure := cmp.Or(t.root.Pushes.Wait(t.ctx), t.ctx.Err()); failure != nil {
+	if t.ctx.Err() != nil {
 		settled = nil
-		err = failure
+		err = t.ctx.Err()
 	}
 	if t.cfg.GaveUp != nil {
 		failures := t.failures(messages)
@@ -60,8 +62,10 @@ func (t *task) storeDeadLetters(messages []core.Failure) ([]int, error) {
 	var stored []int
 	out := guard(func() (err error) {
 		stored, err = t.cfg.DeadLetter(t.ctx, t.failures(messages))
-		t.halt(probed(err))
-		return err
+		if t.halt(probed(err)) {
+			return err
+		}
+		return cmp.Or(err, t.root.Pushes.Wait(t.ctx))
 	})
 	t.logPanic("the dead-letter function", out, "offsets", describe(t.batch.Extents))
 	if out.err == nil {
@@ -72,10 +76,11 @@ func (t *task) storeDeadLetters(messages []core.Failure) ([]int, error) {
 	return stored, out.err
 }
 
-// handle calls the error handler for the chosen messages, and returns those that it has had.
-func (t *task) handle(messages []core.Failure, chosen []int) []int {
+// handle calls the error handler for the chosen messages, and returns those that it has had. One
+// for which it has pushed what cannot be stored is left out, unless it is a dead letter already.
+func (t *task) handle(messages []core.Failure, chosen []int) (settled []int, pushErr error) {
 	failures := t.failures(messages)
-	handled := make([]bool, len(messages))
+	handled := make([]*call.Context, len(messages))
 	sequences := [][]int{chosen}
 	if t.cfg.ErrorConcurrency > 1 {
 		sequences = byLane(messages, chosen)
@@ -89,15 +94,27 @@ func (t *task) handle(messages []core.Failure, chosen []int) []int {
 					break
 				}
 				m := failures[i].Message
-				call := func() { t.cfg.ErrorHandler(t.ctx, m, failures[i].Err) }
-				t.shield("the error handler", call, "topic", m.Topic, "partition", m.Partition, "offset", m.Offset)
-				handled[i] = true
+				ctx := t.root.Within(t.ctx)
+				handler := func() { t.cfg.ErrorHandler(ctx, m, failures[i].Err) }
+				t.shield("the error handler", handler, "topic", m.Topic, "partition", m.Partition, "offset", m.Offset)
+				handled[i] = ctx
 			}
 			return nil
 		})
 	}
 	_ = calls.Wait() // none returns an error
-	return slices.DeleteFunc(slices.Clone(chosen), func(i int) bool { return !handled[i] })
+	for _, i := range chosen {
+		if handled[i] == nil {
+			continue
+		}
+		err := handled[i].Pushes.Wait(t.ctx)
+		if err == nil || IsPermanent(err) && t.cfg.DeadLetter != nil {
+			settled = append(settled, i)
+		} else {
+			pushErr = err
+		}
+	}
+	return settled, pushErr
 }
 
 // mayHandle reports whether the handler should still be called. It cannot refuse a message, and

@@ -155,11 +155,14 @@ func (t *task) process(msgs []kafka.Message) error {
 // awaitPushes returns the result of a call that has returned err, once what it pushed is stored.
 // ProcessTimeout does not bound this wait: a retry would only push the same again.
 func (t *task) awaitPushes(err error) error {
-	if _, partial := named(err, false); err != nil && !partial { // it settles nothing
+	_, partial := named(err, false)
+	failed := err != nil && !partial
+	if failed && Steers(err) { // which settles nothing, and must be heard at once
 		t.root.Pushes.Forget()
 		return err
 	}
-	if pushErr := t.root.Pushes.Wait(t.ctx); pushErr != nil {
+	pushErr := t.root.Pushes.Wait(t.ctx)
+	if pushErr != nil && !failed {
 		return pushErr
 	}
 	return err

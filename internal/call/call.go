@@ -18,6 +18,11 @@ type Context struct {
 	Pushes   Pushes
 }
 
+// Within returns a context of the same batch that has pushes of its own.
+func (c *Context) Within(parent context.Context) *Context {
+	return &Context{Context: parent, Batch: c.Batch, Group: c.Group, Ordering: c.Ordering, Log: c.Log}
+}
+
 type key struct{}
 
 // Value implements context.Context.
