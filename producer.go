@@ -19,7 +19,7 @@ import (
 var errProducerClosed = errors.New("kqbatch: the producer is closed")
 
 // A Producer writes to one topic and waits for all in-sync replicas. Where the broker and the
-// login allow idempotence, its retries store nothing twice. Keys go to the partitions that Java's
+// login allow idempotence, a retry after a lost answer stores nothing twice, unless it is refused. Keys go to the partitions that Java's
 // producer would choose. Its methods are safe for concurrent use, and it logs to slog.Default().
 type Producer struct {
 	invalid error

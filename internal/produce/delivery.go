@@ -30,9 +30,13 @@ type delivery struct {
 
 // run returns why messages are still pending.
 func (d *delivery) run(ctx context.Context) error {
+	d.progress.behind.Store(&d.pool.progress)
 	if err := d.pool.slots.Acquire(ctx, 1); err != nil {
 		return context.Cause(ctx)
 	}
+	d.progress.at.Store(new(time.Now().Add(-d.progress.age())))
+	d.progress.behind.Store(nil)
+	d.progress.shared = &d.pool.progress
 	defer d.pool.slots.Release(1)
 	var (
 		backoff cluster.Backoff
@@ -118,11 +122,26 @@ func (d *delivery) refuse(i int, err error) {
 }
 
 // A progress is when a delivery last got anywhere.
-type progress struct{ at atomic.Pointer[time.Time] }
+type progress struct {
+	at     atomic.Pointer[time.Time]
+	shared *progress                // is told too
+	behind atomic.Pointer[progress] // counts as well, while the delivery waits for its turn
+}
 
-func (p *progress) note() { p.at.Store(new(time.Now())) }
+func (p *progress) note() {
+	p.at.Store(new(time.Now()))
+	if p.shared != nil {
+		p.shared.note()
+	}
+}
 
-func (p *progress) age() time.Duration { return time.Since(*p.at.Load()) }
+func (p *progress) age() time.Duration {
+	age := time.Since(*p.at.Load())
+	if others := p.behind.Load(); others != nil {
+		return min(age, others.age())
+	}
+	return age
+}
 
 // watch ends ctx once there has been no progress for Patience, counted from now at the earliest.
 func (p *progress) watch(ctx context.Context, cancel context.CancelCauseFunc) {

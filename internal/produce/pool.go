@@ -32,12 +32,13 @@ type kind struct {
 
 // A pool lends clients.
 type pool struct {
-	cfg   cluster.Config
-	topic string
-	log   *logs.Logger
-	slots *semaphore.Weighted
-	open  context.Context
-	end   context.CancelFunc
+	cfg      cluster.Config
+	topic    string
+	log      *logs.Logger
+	slots    *semaphore.Weighted
+	progress progress // of any delivery
+	open     context.Context
+	end      context.CancelFunc
 
 	mu             sync.Mutex
 	idle           map[kind][]*client
@@ -48,6 +49,7 @@ type pool struct {
 func newPool(cfg cluster.Config, topic string, log *logs.Logger) *pool {
 	p := &pool{cfg: cfg, topic: topic, log: log, slots: semaphore.NewWeighted(maxSends), idle: map[kind][]*client{}}
 	p.open, p.end = context.WithCancel(context.Background())
+	p.progress.note()
 	return p
 }
 

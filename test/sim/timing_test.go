@@ -4,6 +4,7 @@ package sim
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -116,6 +117,22 @@ func TestPushOutlastsAnOutageAndASlowLink(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestSendsThatWaitForTheirTurnDoNotGiveUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(plan{Partitions: 1}, t.Output())
+		defer w.close()
+		m := w.build(false)
+		m.tap.On(kmsg.Produce, tap.Fault{Delay: 2 * time.Second})
+		p := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), Dial: m.tap.Dial}).NewProducer(topic)
+		var sends sync.WaitGroup
+		for range 300 {
+			sends.Go(func() { assert.NoError(t, p.Send(t.Context(), kafka.Message{})) })
+		}
+		sends.Wait()
+		require.NoError(t, p.Close())
+	})
 }
 
 func TestARenewalThatFailsDoesNotHoldAStop(t *testing.T) {
