@@ -74,7 +74,11 @@ func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, erro
 	if age < maxAge {
 		return layout, nil
 	}
-	return c.refresh(ctx)
+	layout, err := c.refresh(ctx)
+	if err != nil && len(c.Known()) > 0 && !TimedOut(err) && ctx.Err() == nil { // it was one broker's turn, and now it is another's
+		return c.refresh(ctx)
+	}
+	return layout, err
 }
 
 // ClusterID returns that of the latest metadata, or "" if it has none.
