@@ -26,6 +26,7 @@ func (r *chaos) strikeConsumers(ctx context.Context) error {
 		if !r.at(ctx, i+1, len(faults)+1) {
 			break
 		}
+		r.awaitRecovery(ctx)
 		if err := strike(ctx, dice.IntN(consumers)); err != nil {
 			return err
 		}
@@ -78,6 +79,7 @@ func (r *chaos) strikeBrokers(ctx context.Context) error {
 		if !r.at(ctx, 2*i+1, 2*r.brokerKills+1) || !until(ctx, func() (ok bool) { victim, ok = r.victim(ctx, i); return ok }) {
 			break
 		}
+		r.awaitRecovery(ctx)
 		r.kafka.Kill(int(victim))
 		role := []string{"a leader", "the coordinator"}[i%2]
 		r.strikes.note("the kill of " + role)

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"sync"
@@ -29,6 +30,23 @@ func (s *strikes) note(what string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.list = append(s.list, strike{time.Now(), what})
+}
+
+// awaitRecovery holds the next fault back while a partition has been stalled for longer than a
+// kill explains. Faults still overlap, but cannot draw one stall out for ever by following each other.
+func (r *chaos) awaitRecovery(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, maxStall)
+	defer cancel()
+	until(ctx, func() bool {
+		r.farm.CatchUp()
+		for id := range int32(partitions) {
+			held := id == 0 && time.Now().Before(r.sink.StuckUntil)
+			if !held && time.Since(r.history.SettledAt(check.Partition{Topic: topic, ID: id})) > session {
+				return r.history.Count() >= r.messages // then there is nothing to settle
+			}
+		}
+		return true
+	})
 }
 
 func length(s check.Stall) time.Duration { return s.To.Sub(s.From) }

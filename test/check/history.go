@@ -88,13 +88,14 @@ type event struct {
 
 // A History is safe for concurrent use. The zero value is ready.
 type History struct {
-	mu      sync.Mutex
-	events  []event
-	log     map[Ref][]byte
-	written map[Ref]time.Time
-	sums    map[Ref]uint32
-	settled map[Ref]bool
-	changes []Change
+	mu        sync.Mutex
+	events    []event
+	log       map[Ref][]byte
+	written   map[Ref]time.Time
+	sums      map[Ref]uint32
+	settled   map[Ref]bool
+	changes   []Change
+	settledAt map[Partition]time.Time // the last time
 }
 
 func (h *History) add(apply func(*replay)) {
@@ -193,8 +194,10 @@ func (h *History) Settled(refs []Ref, cutShort bool) {
 	defer h.mu.Unlock()
 	if h.settled == nil {
 		h.settled = map[Ref]bool{}
+		h.settledAt = map[Partition]time.Time{}
 	}
 	for _, ref := range refs {
+		h.settledAt[ref.Partition] = time.Now()
 		h.settled[ref] = true
 	}
 }
@@ -209,6 +212,13 @@ func (h *History) Has(topic string, partition int, offset int64) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return h.settled[Ref{Partition: Partition{topic, int32(partition)}, Offset: offset}]
+}
+
+// SettledAt returns when a partition last settled a message.
+func (h *History) SettledAt(p Partition) time.Time {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.settledAt[p]
 }
 
 // Count returns how many different messages have been settled.

@@ -76,6 +76,7 @@ type replay struct {
 	turns      map[Generation]*turn
 	holders    map[holding]*turn
 	sentAt     map[*Commit]int
+	written    map[Ref]time.Time
 }
 
 // Check replays the history so far.
@@ -85,7 +86,7 @@ func (h *History) Check(rules Rules) Report {
 	r := &replay{
 		Report: Report{Produced: len(h.log), Violations: map[Guarantee]int{}, first: map[Guarantee]string{}},
 		rules:  rules, changes: h.changes, messages: make(map[Ref]*message, len(h.log)), partitions: map[Partition]*partition{},
-		turns: map[Generation]*turn{}, holders: map[holding]*turn{}, sentAt: map[*Commit]int{},
+		turns: map[Generation]*turn{}, holders: map[holding]*turn{}, sentAt: map[*Commit]int{}, written: h.written,
 	}
 	r.load(h.log, h.changes)
 	for i, e := range h.events {
@@ -343,8 +344,12 @@ func (r *replay) settle(refs []Ref, cutShort bool) {
 			continue // began has reported it
 		}
 		p := r.partitions[ref.Partition]
-		if !p.lastSettle.IsZero() && r.now.Sub(p.lastSettle) >= time.Second {
-			r.Stalls = append(r.Stalls, Stall{ref.Partition, p.lastSettle, r.now})
+		since := r.written[ref]
+		if p.lastSettle.After(since) {
+			since = p.lastSettle
+		}
+		if r.now.Sub(since) >= time.Second {
+			r.Stalls = append(r.Stalls, Stall{ref.Partition, since, r.now})
 		}
 		p.lastSettle = r.now
 		if m.settled++; m.settled > 1 {

@@ -58,7 +58,7 @@ type Rules struct {
 	Shared bool
 }
 
-// A Stall is the time between two settled messages of a partition.
+// A Stall is a time in which a partition had a message to settle, and settled none.
 type Stall struct {
 	Partition
 	From, To time.Time
