@@ -73,6 +73,7 @@ type lease struct {
 	commitFault source.Fault
 	notBefore   time.Time // of the next commit, after a failure
 	unsureUntil time.Time // a commit whose outcome is unknown may land until then
+	renewalLost time.Time // when a renewal last failed
 	forsaken    bool      // the broker has refused its commit during the drain
 
 	finished *finished // nil without SkipFinished
@@ -187,7 +188,7 @@ func (c *Core) reopen(now time.Time, l *lease, pos source.Position) {
 func (c *Core) replace(now time.Time, l *lease, pos source.Position) *lease {
 	c.end(l)
 	successor := c.open(pos)
-	if c.pin(successor); l.sending || now.Before(l.unsureUntil) { // an old position may yet land
+	if c.pin(successor); l.sending || now.Before(l.unsureUntil) || now.Sub(l.renewalLost) < unsurePeriod { // an old position may yet land
 		c.doubt(now, successor)
 	}
 	return successor

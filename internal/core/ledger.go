@@ -276,11 +276,12 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 			continue
 		}
 		if e.renews && err != nil { // nothing waits for it, but it may land after the next commit
-			l.unsureUntil = now.Add(unsurePeriod)
+			l.renewalLost = now
 			continue
 		}
-		if !e.renews && now.Before(l.unsureUntil) {
-			c.reassertAt = earliest(c.reassertAt, now.Add(reassertPeriod))
+		if !e.renews && now.Sub(l.renewalLost) < unsurePeriod {
+			l.renewalLost = time.Time{}
+			c.doubt(now, l)
 		}
 		if (err == nil) != (l.commitFault.Err == nil) {
 			c.stir(l)
