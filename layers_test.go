@@ -22,7 +22,7 @@ func TestLayers(t *testing.T) {
 		"accumulator":     "cmp heap maps slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
-		"internal/core":   "errors fmt iter math bits slices time kafka-go accumulator ordered flow record resume source spans",
+		"internal/core":   "errors fmt iter math bits slices sort time kafka-go accumulator ordered flow record resume source spans",
 		"internal/flow":   "math bits slices sync time",
 		"worker": "bytes cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
 			"kafka-go call core flow logs record resume source",

@@ -20,6 +20,10 @@ type Source struct {
 	// Every message below Committed was settled, or passed over by a seek or the start
 	// position, before this batch was dispatched. It is 0 under Redrive.
 	Offset, Committed int64
+	// So many offsets just before and just after this one were read and had nothing to deliver:
+	// transaction markers, aborted messages, and what compaction has removed. A consumer gives
+	// each such offset to one message. A sink that records ranges of offsets can close them so.
+	GapBefore, GapAfter int64
 	// LeaderEpoch is that of the leader that wrote it. It is -1 in the formats before Kafka 0.11,
 	// and for a dead letter that does not say.
 	LeaderEpoch int32
@@ -59,13 +63,14 @@ func sourceAt(ctx context.Context, at place) (Source, bool) {
 	if !ok {
 		return Source{}, false
 	}
-	from, epoch, ok := c.Batch.Locate(record.Partition{Topic: at.topic, ID: int32(at.partition)}, at.offset)
+	from, ok := c.Batch.Locate(record.Partition{Topic: at.topic, ID: int32(at.partition)}, at.offset)
 	if !ok {
 		return Source{}, false
 	}
 	return Source{
 		Group: c.Group, Topic: at.topic, TopicID: from.TopicID, Partition: at.partition,
-		Offset: at.offset, Committed: from.Committed, LeaderEpoch: epoch, Ordering: Ordering(c.Ordering),
+		Offset: at.offset, Committed: from.Committed, LeaderEpoch: from.Epoch, Ordering: Ordering(c.Ordering),
+		GapBefore: at.offset - from.Cover.From, GapAfter: from.Cover.To - at.offset - 1,
 	}, true
 }
 

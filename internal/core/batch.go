@@ -30,7 +30,7 @@ type Batch struct {
 	Extents []Extent // one for each part
 	Size    int
 
-	provenance []Provenance // of each extent; it too never changes
+	provenance []provenance // of each extent; it too never changes
 
 	number uint64
 	ticket *ordered.Ticket[*lease] // nil once it is set aside
@@ -39,7 +39,7 @@ type Batch struct {
 	// Most batches have one part, which then needs no allocation of its own.
 	onePart       [1]part
 	oneExtent     [1]Extent
-	oneProvenance [1]Provenance
+	oneProvenance [1]provenance
 
 	// Each unsettled message is in one of these. A batch that goes well has only runs.
 	runs    []Run    // in the first call, or to be settled when the batch has ended

@@ -47,6 +47,7 @@ const readAhead = 4
 type block struct {
 	*record.Block
 	lease     *lease
+	emptyFrom int64     // there is no message from here to the block
 	arrived   time.Time // set if it reached the end of the log
 	admitted  int       // records before this index have left the inbox
 	unsettled int       // the block's memory is held until this is 0
@@ -131,6 +132,7 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 		}
 	}
 	c.stir(l)
+	emptyFrom := l.noteGap(b)
 	quiet := !l.lagging
 	l.next, l.lagging = b.Span.To, b.Span.To < min(b.Readable, l.stopAt)
 	if n := len(l.inbox); n > 0 && b.Len() == 0 && l.inbox[n-1].Len() == 0 {
@@ -142,7 +144,7 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 	if b.Len() > 0 {
 		l.large, l.lastBlock, c.sawLarge = b.Large(), b.Span.From, c.sawLarge || b.Large()
 	}
-	held := &block{Block: b, lease: l, unsettled: b.Len()}
+	held := &block{Block: b, lease: l, emptyFrom: emptyFrom, unsettled: b.Len()}
 	l.inbox, l.inboxed = append(l.inbox, held), l.inboxed+b.Len()
 	c.chargeBlock(held, b.Size())
 	switch {

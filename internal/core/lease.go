@@ -30,6 +30,7 @@ type lease struct {
 	demand    source.Demand // as last asked
 	stream    uint64        // blocks of any other are stale
 	next      int64         // the end of what has been received
+	gap       spans.Span    // the latest blocks in a row that had no message
 	lagging   bool          // the log had more than that
 	stopAt    int64         // nothing from here on is delivered
 	overran   bool          // the log has been seen to go on past stopAt
