@@ -101,6 +101,7 @@ func (t *task) call(call core.Call, tray *tray) {
 		report(core.Result{NotCalled: true})
 		return
 	}
+	t.root.Begin()
 	var res core.Result
 	before := t.checksum(call.Runs)
 	protect(func() error {

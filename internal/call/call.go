@@ -3,6 +3,8 @@ package call
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
 
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/logs"
@@ -16,6 +18,22 @@ type Context struct {
 	Ordering int
 	Log      *logs.Logger
 	Pushes   Pushes
+
+	shared atomic.Pointer[sync.Map]
+}
+
+// Begin starts another call for the batch.
+func (c *Context) Begin() { c.shared.Store(nil) }
+
+// Shared returns a map that lasts for one call, or nil if ctx is not of one. The module kqpg uses
+// it, and may be older than this one, so keep its signature.
+func Shared(ctx context.Context) *sync.Map {
+	c, ok := From(ctx)
+	if !ok {
+		return nil
+	}
+	c.shared.CompareAndSwap(nil, new(sync.Map))
+	return c.shared.Load()
 }
 
 // Within returns a context of the same batch that has pushes of its own.
