@@ -5,8 +5,6 @@ package test
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -20,28 +18,11 @@ import (
 	"github.com/kqbatch/kqbatch/test/sink"
 )
 
-// released is the commit of the last release.
-const released = "0ff1753"
-
-// buildReleased returns that commit's chaos command, which a Farm can run as a consumer.
-func buildReleased(t *testing.T) string {
-	dir := t.TempDir()
-	for _, args := range [][]string{
-		{"git", "-C", "..", "archive", "-o", filepath.Join(dir, "source.tar"), released},
-		{"tar", "-C", dir, "-xf", filepath.Join(dir, "source.tar")},
-		{"go", "-C", dir, "build", "-trimpath", "-o", "consumer", "./test/chaos"},
-	} {
-		out, err := exec.Command(args[0], args[1:]...).CombinedOutput()
-		require.NoError(t, err, "%v\n%s", args, out)
-	}
-	return filepath.Join(dir, "consumer")
-}
-
 // The member that has been in the group longest leads it, so each version leads the other.
 func TestALiveGroupRollsFromTheLastReleaseAndBack(t *testing.T) {
 	rig.NeedReal(t) // also because `make test` should not need git
 	t.Parallel()
-	old := buildReleased(t)
+	old := rig.BuildReleased(t, "./test/chaos") // which a Farm can run as a consumer
 	self, err := os.Executable()
 	require.NoError(t, err)
 	for _, static := range []bool{false, true} {
