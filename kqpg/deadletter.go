@@ -28,7 +28,7 @@ func (s *Sink) DeadLetter(ctx context.Context, failures []kqbatch.Failure) error
 	if err != nil {
 		return err
 	}
-	return s.once(ctx, entries, func(tx pgx.Tx, fresh []entry) error {
+	return redact(s.once(ctx, entries, func(tx pgx.Tx, t *tables, fresh []entry) error {
 		var batch pgx.Batch
 		for _, e := range fresh {
 			f, m := failures[e.index], msgs[e.index]
@@ -39,11 +39,11 @@ func (s *Sink) DeadLetter(ctx context.Context, failures []kqbatch.Failure) error
 			// What PostgreSQL cannot hold must not keep the message from being stored.
 			at := pgtype.Timestamptz{Time: m.Time, Valid: !m.Time.IsZero() && m.Time.Year() <= 9999}
 			text := strings.ToValidUTF8(strings.ReplaceAll(f.Err.Error(), "\x00", "\uFFFD"), "\uFFFD")
-			batch.Queue(s.sql(bury), e.log().args(e.Offset, m.Key, m.Value, keys, values, at, text, f.Attempts)...)
+			batch.Queue(t.sql(bury), logOf(&e.Source).args(e.Offset, m.Key, m.Value, keys, values, at, text, f.Attempts)...)
 		}
 		if err := tx.SendBatch(ctx, &batch).Close(); err != nil {
 			return fmt.Errorf("kqpg: storing dead letters: %w", err)
 		}
 		return nil
-	})
+	}))
 }

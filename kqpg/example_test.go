@@ -18,7 +18,7 @@ import (
 
 func ExampleSQL() {
 	statements := kqpg.SQL("kafka") // for a migration of your own
-	fmt.Println(strings.Contains(statements, `CREATE TABLE IF NOT EXISTS "kafka".kqpg_applied`))
+	fmt.Println(strings.Contains(statements, `CREATE TABLE IF NOT EXISTS "kafka".kqpg_claims`))
 	// Output: true
 }
 

@@ -12,7 +12,6 @@ import (
 	"log/slog"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -29,16 +28,19 @@ type Sink struct {
 	schema string
 	log    kqbatch.Logger
 
-	begin    atomic.Pointer[string] // the statement, once the tables are known to be there
-	skipped  atomic.Int64
-	loggedAt atomic.Int64 // in Unix seconds
+	prepared     atomic.Pointer[tables] // nil until they are known to be there
+	folds        folds
+	acknowledged acknowledged
+	skipped      atomic.Int64
+	loggedAt     atomic.Int64 // in Unix seconds
 }
 
 // An Option configures a Sink.
 type Option func(*Sink)
 
 // WithSchema keeps the Sink's tables in a schema, which is created if it is missing. The name is
-// taken as it is, case and all. By default they are found, and made, by the search path.
+// taken as it is, case and all. By default they are found, and made, by the search path. They are
+// not made so if another schema may have the group's record.
 func WithSchema(name string) Option { return func(s *Sink) { s.schema = name } }
 
 // WithLogger replaces slog.Default().
@@ -63,30 +65,6 @@ func New(pool *pgxpool.Pool, apply func(context.Context, pgx.Tx, []kafka.Message
 // repeats after a crash, and what a backward seek delivers without Forget.
 func (s *Sink) Skipped() int64 { return s.skipped.Load() }
 
-// An entry is a message of a call, and its index there.
-type entry struct {
-	kqbatch.Source
-	index int
-}
-
-func locate(ctx context.Context, msgs []kafka.Message) ([]entry, error) {
-	entries := make([]entry, len(msgs))
-	for i, m := range msgs {
-		source, ok := kqbatch.SourceOf(ctx, m)
-		if source.Letter != nil { // the record has the message's first place already, as dead
-			source = *source.Letter
-		}
-		switch {
-		case !ok:
-			return nil, kqbatch.Fatal(errors.New("kqpg: a message has no Source; pass on the context, topic, partition and offset that kqbatch or kqtest gave"))
-		case source.TopicID == [16]byte{} || source.LeaderEpoch < 0:
-			return nil, kqbatch.Fatal(errors.New("kqpg: the broker gives no topic id or no leader epoch, so a reused offset could not be told from a repeat; it needs Kafka 3.1 or later"))
-		}
-		entries[i] = entry{source, i}
-	}
-	return entries, nil
-}
-
 // ProcessBatch implements kqbatch.BatchProcessor.
 func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	if s.apply == nil {
@@ -96,7 +74,7 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	var failed kqbatch.BatchError
 	for err == nil && len(entries) > 0 {
 		var rest []entry
-		err = s.once(ctx, entries, func(tx pgx.Tx, fresh []entry) error {
+		err = s.once(ctx, entries, func(tx pgx.Tx, _ *tables, fresh []entry) error {
 			answer := s.apply(ctx, tx, pick(msgs, fresh))
 			each, named := kqbatch.ErrorsOf(answer, pick(msgs, fresh))
 			switch {
@@ -115,7 +93,7 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		}
 	}
 	if err != nil {
-		return err
+		return redact(err)
 	}
 	return failed.Err()
 }
@@ -124,14 +102,6 @@ var (
 	errNamed    = errors.New("some messages have failed")
 	errStranger = errors.New("kqpg: rolled back, with a BatchError that does not account for the function's messages")
 )
-
-func pick(msgs []kafka.Message, entries []entry) []kafka.Message {
-	picked := make([]kafka.Message, len(entries))
-	for i, e := range entries {
-		picked[i] = msgs[e.index]
-	}
-	return picked
-}
 
 // sift adds to failed the entries that have an error or are behind one in their lane, and returns the others.
 func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.BatchError) (rest []entry) {
@@ -153,7 +123,7 @@ func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.B
 			rest = append(rest, e)
 			continue
 		}
-		failed.Add(msgs[e.index], each[i])
+		failed.Add(msgs[e.index], redact(each[i]))
 		if l, ordered := laneOf(e); ordered {
 			if from, known := broken[l]; !known || e.Offset < from {
 				broken[l] = e.Offset
@@ -169,19 +139,4 @@ func sift(msgs []kafka.Message, entries []entry, each []error, failed *kqbatch.B
 		}
 		return behind
 	})
-}
-
-// leaveOut returns the entries that are not recorded, and counts the others.
-func (s *Sink) leaveOut(entries []entry, recorded func(entry) bool) []entry {
-	i := slices.IndexFunc(entries, recorded)
-	if i < 0 {
-		return entries
-	}
-	first, fresh := entries[i], slices.DeleteFunc(slices.Clone(entries), recorded)
-	total := s.skipped.Add(int64(len(entries) - len(fresh)))
-	if now, last := time.Now().Unix(), s.loggedAt.Load(); now-last >= 10 && s.loggedAt.CompareAndSwap(last, now) {
-		s.log.Warn("kqpg: leaving out messages that are recorded already; that is normal after a crash, and a replay needs Forget",
-			"group", first.Group, "topic", first.Topic, "partition", first.Partition, "offset", first.Offset, "skipped", total)
-	}
-	return fresh
 }

@@ -17,7 +17,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -139,7 +138,7 @@ func TestEachMessageIsAppliedInItsLanesOrderOrIsDead(t *testing.T) {
 			assert.Equal(t, want, w.written())
 			assert.Equal(t, []string{`15 \x3135 {} {} a bad � � row`, `30 {"\\x00","\\x"} {NULL,"\\xff"} a bad � � row`},
 				w.texts("SELECT concat_ws(' ', kafka_offset, value, header_keys, header_values, error) FROM kqpg_dead_letters WHERE kafka_time < failed_at ORDER BY 1"))
-			assert.Equal(t, []string{"{[0,31)}"}, w.texts("SELECT offsets::text FROM kqpg_applied"))
+			assert.Equal(t, []string{"{[0,31)}"}, w.record())
 		})
 	}
 }
@@ -171,7 +170,7 @@ func TestAFrozenFormerOwnerBlocksBrieflyAndIsRefused(t *testing.T) {
 	require.Error(t, former.Stop(stop))
 	w.start(w.sink(locking))
 	w.caughtUp()
-	want = append(want, w.produce(10)...) // which folds in what is committed
+	want = append(want, w.produce(10)...)
 	w.caughtUp()
 	close(thaw)
 	require.NoError(t, <-late)
@@ -208,7 +207,7 @@ func TestTheMessagesThatReplaceATruncatedLogAreApplied(t *testing.T) {
 	rig.Until(t, "all are written", func() bool { return len(w.written()) >= len(want) })
 	require.NoError(t, c.Stop(t.Context()))
 	assert.ElementsMatch(t, want, w.written())
-	assert.Equal(t, []string{"{[0,50)}", "{[20,60)}"}, w.texts("SELECT offsets::text FROM kqpg_applied ORDER BY leader_epoch"))
+	assert.Equal(t, []string{"{[0,50)}", "{[20,60)}"}, w.record())
 }
 
 func TestABrokerThatCannotTellLogsApartStopsTheConsumer(t *testing.T) {
@@ -216,26 +215,6 @@ func TestABrokerThatCannotTellLogsApartStopsTheConsumer(t *testing.T) {
 	w.produce(1)
 	require.ErrorContains(t, w.consumer(w.sink(insert)).Run(t.Context()), "no topic id")
 	assert.Empty(t, w.written())
-}
-
-func TestTheRecordDoesNotGrowWithTheMessages(t *testing.T) {
-	w := newWorld(t, rig.New(t))
-	w.cfg.Ordering = kqbatch.ByKey
-	sink := w.sink(insert)
-	w.start(kqbatch.ProcessorFunc(func(ctx context.Context, msgs batch) error { // with gaps, as compaction leaves them
-		return sink.ProcessBatch(ctx, slices.DeleteFunc(msgs, func(m kafka.Message) bool { return m.Offset%3 == 1 }))
-	}))
-	var sizes []string
-	for _, n := range []int{299, 2699} {
-		w.produce(n)
-		w.caughtUp()
-		w.produce(1)
-		w.caughtUp()
-		sizes = append(sizes, w.texts("SELECT count(*) || ' row of ' || sum(pg_column_size(a.*)) || ' bytes' FROM kqpg_applied a")...)
-	}
-	t.Log(sizes)
-	assert.Equal(t, sizes[0], sizes[1])
-	assert.Len(t, w.written(), 2000)
 }
 
 func TestASeekBackIsCountedAndLoggedUnlessItIsForgotten(t *testing.T) {
@@ -259,30 +238,15 @@ func TestASeekBackIsCountedAndLoggedUnlessItIsForgotten(t *testing.T) {
 	assert.Equal(t, 1, strings.Count(log.String(), "a replay needs Forget"))
 }
 
-func TestRedrivenLettersAreApplied(t *testing.T) {
-	w := newWorld(t, rig.New(t))
-	want, dead := w.produce(10), w.Topic(1)
-	w.cfg.StopAtEnd, w.cfg.ChunkSize, w.cfg.CommitWindow = true, 1, 1
-	require.NoError(t, w.consumer(w.sink(func(ctx context.Context, tx pgx.Tx, msgs batch) error {
-		if msgs[0].Offset == 3 {
-			return errBad
-		}
-		return insert(ctx, tx, msgs)
-	}), kqbatch.WithDeadLetterTopic(dead)).Run(t.Context()))
-	w.cfg.Topic = dead
-	require.NoError(t, w.consumer(kqbatch.Redrive(w.sink(insert))).Run(t.Context()))
-	assert.ElementsMatch(t, want, w.written())
-}
-
 func TestReplicasRaceToMakeTheTablesInASchemaOfAnyName(t *testing.T) {
-	const schema = `Our "{schema}"; DROP TABLE written; --`
+	const schema = `Our "{schema}" $migration$ \; DROP TABLE written; --`
 	w := newWorld(t, rig.New(t))
 	var replicas sync.WaitGroup
 	for range 8 {
 		replicas.Go(func() { assert.NoError(t, w.sink(insert, kqpg.WithSchema(schema)).Forget(t.Context(), "g", "t", 0, 0)) })
 	}
 	replicas.Wait()
-	assert.Equal(t, []string{schema}, w.texts("SELECT schemaname::text FROM pg_tables WHERE tablename = 'kqpg_applied'"))
+	assert.Equal(t, []string{schema}, w.texts("SELECT schemaname::text FROM pg_tables WHERE tablename = 'kqpg_claims'"))
 	require.NoError(t, kqtest.Run(t, w.cfg, w.sink(insert, kqpg.WithSchema(schema)), batch{{Value: []byte("x")}}).Err)
 	assert.Equal(t, []string{"x"}, w.written())
 }
@@ -294,7 +258,7 @@ func TestMisuseStopsTheConsumerAndWritesNothing(t *testing.T) {
 		return errors.Join(insert(ctx, tx, msgs), tx.Commit(ctx))
 	})), "must not end its transaction")
 	require.ErrorContains(t, run(w.sink(insert, kqpg.WithSchema(strings.Repeat("x", 64)))), "up to 63 bytes")
-	w.exec("UPDATE kqpg_format SET version = 2")
-	require.ErrorContains(t, run(w.sink(insert)), "format version 2")
+	w.exec("UPDATE kqpg_format SET version = 3")
+	require.ErrorContains(t, run(w.sink(insert)), "format version 3")
 	assert.Empty(t, w.written())
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch"
@@ -52,6 +53,7 @@ type (
 type world struct {
 	*rig.Cluster
 	t    *testing.T
+	url  string
 	pool *pgxpool.Pool
 	cfg  kqbatch.Config
 	log  *slog.Logger
@@ -60,15 +62,27 @@ type world struct {
 
 func newWorld(t *testing.T, cluster *rig.Cluster, settings ...string) *world {
 	t.Parallel()
-	w, name := &world{Cluster: cluster, t: t, log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))}, strings.ReplaceAll(rig.Name(), "-", "_")
+	name := sqlName()
 	admin, err := pgx.Connect(t.Context(), server.URL)
 	require.NoError(t, err)
 	defer admin.Close(t.Context())
 	_, err = admin.Exec(t.Context(), "CREATE DATABASE "+name)
 	require.NoError(t, err)
-	w.pool, err = pgxpool.New(t.Context(), strings.Replace(server.URL, "/postgres?", "/"+name+"?pool_max_conns=10&", 1)+strings.Join(settings, ""))
+	return worldAt(t, cluster, strings.Replace(server.URL, "/postgres?", "/"+name+"?", 1)+strings.Join(settings, ""))
+}
+
+func sqlName() string { return strings.ReplaceAll(rig.Name(), "-", "_") }
+
+func connect(t *testing.T, url string) *pgxpool.Pool {
+	pool, err := pgxpool.New(t.Context(), url+"&pool_max_conns=20")
 	require.NoError(t, err)
-	t.Cleanup(w.pool.Close)
+	t.Cleanup(pool.Close)
+	return pool
+}
+
+func worldAt(t *testing.T, cluster *rig.Cluster, url string) *world {
+	w := &world{Cluster: cluster, t: t, url: url, pool: connect(t, url)}
+	w.log = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
 	w.exec("CREATE TABLE written (n serial, value text)")
 	w.cfg = kqbatch.Config{
 		Topic: w.Topic(1), Group: rig.Name(), Offset: "first", OrderedCommit: true, MinBytes: 1, Workers: 1, Processors: 8, ChunkSize: 10, MaxRetry: kqbatch.RetryForever,
@@ -132,8 +146,25 @@ func (w *world) start(p kqbatch.BatchProcessor, opts ...kqbatch.Option) *kqbatch
 	return c
 }
 
+// toEnd runs a consumer until the group has committed all that is there.
+func (w *world) toEnd(p kqbatch.BatchProcessor, opts ...kqbatch.Option) error {
+	w.cfg.StopAtEnd = true
+	defer func() { w.cfg.StopAtEnd = false }()
+	ctx, cancel := context.WithTimeout(w.t.Context(), rig.Patience)
+	defer cancel()
+	return w.consumer(p, opts...).Run(ctx)
+}
+
+// reset stores an offset for the stopped group, as an operator would.
+func (w *world) reset(offset int64) {
+	var offsets kadm.Offsets
+	offsets.AddOffset(w.cfg.Topic, 0, offset, -1)
+	require.NoError(w.t, w.Admin.CommitAllOffsets(w.t.Context(), w.cfg.Group, offsets))
+}
+
 func (w *world) caughtUp() {
 	w.t.Helper()
-	ends := w.Ends(w.cfg.Topic)
-	rig.Until(w.t, "the lag is 0", func() bool { return maps.Equal(ends, w.Committed(w.cfg.Group, w.cfg.Topic)) })
+	rig.Until(w.t, "the lag is 0", func() bool { // a transaction's marker is written after its end is answered
+		return maps.Equal(w.Ends(w.cfg.Topic), w.Committed(w.cfg.Group, w.cfg.Topic))
+	})
 }
