@@ -32,7 +32,7 @@ import (
 
 var (
 	messages = flag.Int("messages", 60_000, "charges in each run")
-	kills    = flag.Int("kills", 8, "SIGKILLs in each run; each four bring a freeze, a graceful replacement and a cut, and each eight a crash of the database")
+	kills    = flag.Int("kills", 8, "SIGKILLs in each run; each four bring a freeze, a graceful replacement and a cut, and each eight a crash of the database and a failover")
 )
 
 const (
@@ -82,7 +82,9 @@ type books struct {
 type storm struct {
 	*rig.Cluster
 	t            *testing.T
-	db           *rig.Postgres
+	db, standby  *rig.Postgres
+	synchronous  bool
+	takenBack    int64 // cents, by failovers
 	topic, group string
 	env          []string
 	members      [3]*exec.Cmd
@@ -118,7 +120,11 @@ func (s *storm) progresses() {
 // strike is round number i. produce gives the consumers a backlog.
 func (s *storm) strike(i int, produce func()) {
 	slot, other := i%3, (i+1)%3
-	produce()
+	if i%8 == 4 {
+		s.failOver(produce)
+	} else {
+		produce()
+	}
 	s.progresses()
 	switch i % 8 {
 	case 1, 5:
@@ -134,7 +140,7 @@ func (s *storm) strike(i int, produce func()) {
 		defer conn.Close(s.t.Context())
 		_, err := conn.Exec(s.t.Context(), "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()")
 		require.NoError(s.t, err)
-	case 4:
+	case 0:
 		require.NoError(s.t, s.db.Crash())
 		require.NoError(s.t, s.db.Start())
 	}
@@ -142,10 +148,15 @@ func (s *storm) strike(i int, produce func()) {
 	time.Sleep(session)
 }
 
-func weather(t *testing.T, as, ordering string) (want, got books) {
-	s := &storm{Cluster: rig.New(t), t: t, db: rig.StartPostgres(t), group: rig.Name()}
+func weather(t *testing.T, as, ordering string, synchronous bool) (want, got books) {
+	s := &storm{Cluster: rig.New(t), t: t, db: rig.StartPostgres(t), synchronous: synchronous, group: rig.Name()}
+	if synchronous {
+		s.number("ALTER SYSTEM SET synchronous_standby_names = '*'")
+		s.number("SELECT pg_reload_conf()::integer")
+	}
+	s.standby = rig.StartStandby(t, s.db)
 	s.topic = s.Topic(partitions)
-	s.env = append(os.Environ(), "RUN_AS="+as, "DATABASE_URL="+s.db.URL, "BILLING_BROKERS="+strings.Join(s.Addrs, ","), "BILLING_TOPIC="+s.topic,
+	s.env = append(os.Environ(), "RUN_AS="+as, "DATABASE_URL="+rig.EitherURL(s.db, s.standby), "BILLING_BROKERS="+strings.Join(s.Addrs, ","), "BILLING_TOPIC="+s.topic,
 		"BILLING_GROUP="+s.group, "BILLING_ORDERING="+ordering, "BILLING_SESSION_TIMEOUT="+session.String(), "BILLING_CHUNK_SIZE=50")
 	for slot := range s.members {
 		s.start(slot)
@@ -170,6 +181,11 @@ func weather(t *testing.T, as, ordering string) (want, got books) {
 	ends := s.Ends(s.topic)
 	rig.Until(t, "the lag is 0", func() bool { return maps.Equal(ends, s.Committed(s.group, s.topic)) })
 
+	if !synchronous {
+		t.Logf("failovers took back %d cents", s.takenBack)
+		assert.Positive(t, s.takenBack, "no failover lost anything, so the recovery shows nothing")
+	}
+
 	conn := s.connect()
 	defer conn.Close(t.Context())
 	var (
@@ -189,10 +205,12 @@ func TestBalancesAreExactThroughEveryFault(t *testing.T) {
 	rig.NeedReal(t)
 	var runs sync.WaitGroup // side by side, whatever -parallel is: they mostly wait
 	defer runs.Wait()
-	for _, run := range []struct{ as, ordering string }{{"recorded", "unordered"}, {"recorded", "by_key"}, {"unrecorded", "unordered"}} {
+	for _, run := range []struct{ as, ordering, replication string }{
+		{"recorded", "unordered", "synchronous"}, {"recorded", "by_key", "synchronous"}, {"recorded", "by_key", "asynchronous"}, {"unrecorded", "unordered", "synchronous"},
+	} {
 		runs.Go(func() {
-			t.Run(run.as+", "+run.ordering, func(t *testing.T) {
-				want, got := weather(t, run.as, run.ordering)
+			t.Run(run.as+", "+run.ordering+", "+run.replication, func(t *testing.T) {
+				want, got := weather(t, run.as, run.ordering, run.replication == "synchronous")
 				wrong := 0
 				for account, cents := range want.balances {
 					if got.balances[account] != cents {
