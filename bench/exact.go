@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,34 +26,53 @@ func slowWrite(ctx context.Context, tx pgx.Tx, msgs []kafka.Message) error {
 	return err
 }
 
+func unguarded(pool *pgxpool.Pool, write func(context.Context, pgx.Tx, []kafka.Message) error) kqbatch.ProcessorFunc {
+	return func(ctx context.Context, msgs []kafka.Message) error {
+		return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return write(ctx, tx, msgs) })
+	}
+}
+
+// An exactRun is a contender, and the one that it is compared with.
+type exactRun struct {
+	name, base string
+	ordering   kqbatch.Ordering
+	processors int
+	processor  kqbatch.BatchProcessor
+}
+
+func exactPair(pool *pgxpool.Pool, suffix string, ordering kqbatch.Ordering) []exactRun {
+	base := "no guard" + suffix
+	return []exactRun{
+		{base, base, ordering, processors, unguarded(pool, slowWrite)},
+		{"kqpg" + suffix, base, ordering, processors, kqpg.New(pool, slowWrite)},
+	}
+}
+
 // runExact prints what exactly once costs on one partition.
 func runExact(ctx context.Context, w io.Writer, brokers []string) error {
 	if err := singleData.fill(ctx, brokers); err != nil {
 		return err
 	}
 	return withPostgres(ctx, processors, exactSchema, func(pool *pgxpool.Pool) error {
-		plain := func(write func(context.Context, pgx.Tx, []kafka.Message) error) kqbatch.ProcessorFunc {
-			return func(ctx context.Context, msgs []kafka.Message) error {
-				return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return write(ctx, tx, msgs) })
-			}
-		}
-		recipe := plain(func(ctx context.Context, tx pgx.Tx, msgs []kafka.Message) error {
+		recipe := unguarded(pool, func(ctx context.Context, tx pgx.Tx, msgs []kafka.Message) error {
 			if err := slowWrite(ctx, tx, msgs); err != nil {
 				return err
 			}
 			_, err := tx.Exec(ctx, "UPDATE positions SET next = $1", msgs[len(msgs)-1].Offset+1)
 			return err
 		})
-		runs := []struct {
-			name       string
-			ordering   kqbatch.Ordering
-			processors int
-			processor  kqbatch.BatchProcessor
-		}{
-			{"no guard", kqbatch.Unordered, processors, plain(slowWrite)}, {"kqpg", kqbatch.Unordered, processors, kqpg.New(pool, slowWrite)},
-			{"no guard, ByKey", kqbatch.ByKey, processors, plain(slowWrite)}, {"kqpg, ByKey", kqbatch.ByKey, processors, kqpg.New(pool, slowWrite)},
-			{"the stored offset, one batch at a time", kqbatch.Unordered, 1, recipe},
+		runs := slices.Concat(exactPair(pool, "", kqbatch.Unordered), exactPair(pool, ", ByKey", kqbatch.ByKey))
+		for _, level := range []string{"REPEATABLE READ", "SERIALIZABLE"} {
+			cfg := pool.Config()
+			cfg.ConnConfig.RuntimeParams["default_transaction_isolation"] = level
+			strict, err := pgxpool.NewWithConfig(ctx, cfg)
+			if err != nil {
+				return err
+			}
+			defer strict.Close()
+			runs = append(runs, exactPair(strict, ", "+level, kqbatch.Unordered)...)
 		}
+		runs = append(runs, exactRun{"the stored offset, one batch at a time", runs[0].name, kqbatch.Unordered, 1, recipe})
 		all := results{}
 		for range *rounds {
 			for _, run := range runs {
@@ -64,10 +84,10 @@ func runExact(ctx context.Context, w io.Writer, brokers []string) error {
 				all[[2]string{"", run.name}] = append(all[[2]string{"", run.name}], sample{Rate: perSecond})
 			}
 		}
-		header(w, "Contender", "Messages/s", "Spread")
+		header(w, "Contender", "Messages/s", "Spread", "Rate ÷ no guard's")
 		for _, run := range runs {
 			perSecond, spread := all.figures("", run.name, rate)
-			fmt.Fprintf(w, "| %s | %.0f | %.1f %% |\n", run.name, perSecond, 100*spread)
+			fmt.Fprintf(w, "| %s | %.0f | %.1f %% | %s |\n", run.name, perSecond, 100*spread, all.paired("", run.name, run.base, rate))
 		}
 		return nil
 	})
