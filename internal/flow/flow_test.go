@@ -238,3 +238,24 @@ func TestTheQuotaHoldsInAnyStretchOfTime(t *testing.T) {
 	}
 	assert.Equal(t, []int{0, 0, 30, 60, 60, 90}, granted)
 }
+
+func TestCallsThatRunAloneTakeTurnsWithTheOthers(t *testing.T) {
+	gate, now := New(Config{Ceiling: 8}), time.Unix(0, 0)
+	searching, other := gate.Seat(func() {}), gate.Seat(func() {})
+	for range 3 {
+		pass, ok := searching.Enter(now, Request{Alone: true})
+		require.True(t, ok)
+		_, ok = other.Enter(now, Request{})
+		require.False(t, ok)
+		searching.Leave(now, pass, Outcome{})
+		searching.Share()
+
+		_, ok = searching.Enter(now, Request{Alone: true})
+		require.False(t, ok)
+		pass, ok = other.Enter(now, Request{})
+		require.True(t, ok)
+		_, ok = other.Enter(now, Request{})
+		require.False(t, ok)
+		other.Leave(now, pass, Outcome{})
+	}
+}

@@ -149,9 +149,11 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 	for _, other := range s.seats {
 		switch {
 		case other == s || other.turn == 0:
-		case other.request.Alone && !r.Alone && s.hung == 0: // or it would never find the consumer idle
-			room = 0
-		case s.room(other.request) > 0 && (r.Alone == other.request.Alone || !r.Alone) && other.before(s):
+		case other.request.Alone != r.Alone:
+			if s.yieldsTo(other) {
+				room = 0
+			}
+		case s.room(other.request) > 0 && other.before(s):
 			room--
 		}
 	}
@@ -165,6 +167,18 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 	}
 	s.wakeOthers() // they may have stood back for this one
 	return pass, true
+}
+
+// yieldsTo decides between a call that must run alone and one that need not. The one that asked
+// first goes first. Otherwise the first kind would never find the consumer idle, or never leave it.
+func (s *Seat) yieldsTo(other *Seat) bool {
+	if other.turn > s.turn {
+		return false
+	}
+	if other.request.Alone {
+		return s.hung == 0
+	}
+	return s.room(other.request) > 0
 }
 
 func (s *Seat) before(other *Seat) bool {
