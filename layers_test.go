@@ -19,7 +19,7 @@ var impure = regexp.MustCompile(`time\.(Now|Since|Until|Sleep|After|AfterFunc|Ti
 func TestLayers(t *testing.T) {
 	for dir, allowed := range map[string]string{
 		"ordered":         "cmp slices binaryheap",
-		"accumulator":     "cmp heap maps slices time",
+		"accumulator":     "cmp maps slices time",
 		"internal/spans":  "slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
 		"internal/core":   "errors fmt iter math bits slices sort time kafka-go accumulator ordered flow record resume source spans",

@@ -123,7 +123,7 @@ func (a *Accumulator[T]) Deadline() (time.Time, bool) {
 	if len(a.ready) == 0 {
 		return time.Time{}, false
 	}
-	return a.epoch.Add(a.entries[a.ready[0].head].added).Add(a.cfg.Wait), true
+	return a.epoch.Add(a.entries[a.ready.top().head].added).Add(a.cfg.Wait), true
 }
 
 // Cut removes and returns the next batch, if it is full or has waited enough. If

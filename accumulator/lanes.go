@@ -1,9 +1,6 @@
 package accumulator
 
-import (
-	"container/heap"
-	"time"
-)
+import "time"
 
 // The waiting items are in one list for each lane. The lanes that are free and not empty are in
 // a heap, by their oldest item. So a batch costs what it takes, however many items wait in busy lanes.
@@ -24,31 +21,8 @@ type lane struct {
 	weight, free int // free is weight, or 0 while it is busy
 	busy         bool
 
-	at     int    // in the heap, or none
-	cursor int    // its first entry that is not picked
-	seq    uint64 // of that
-}
-
-// laneHeap implements heap.Interface.
-type laneHeap []*lane
-
-func (h laneHeap) Len() int           { return len(h) }
-func (h laneHeap) Less(i, j int) bool { return h[i].seq < h[j].seq }
-
-func (h laneHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].at, h[j].at = i, j
-}
-
-func (h *laneHeap) Push(l any) {
-	l.(*lane).at = len(*h)
-	*h = append(*h, l.(*lane))
-}
-
-func (h *laneHeap) Pop() any {
-	l := (*h)[len(*h)-1]
-	*h, l.at = (*h)[:len(*h)-1], none
-	return l
+	at     int // in the heap, or none
+	cursor int // its first entry that is not picked
 }
 
 func (a *Accumulator[T]) lane(id uint64) *lane {
@@ -105,17 +79,12 @@ func (a *Accumulator[T]) count(l *lane) {
 
 // seek moves a lane's cursor, and the lane to its place in or out of the heap.
 func (a *Accumulator[T]) seek(l *lane, cursor int) {
-	if l.cursor = cursor; cursor == none || l.busy {
-		if l.at != none {
-			heap.Remove(&a.ready, l.at)
-		}
+	l.cursor = cursor
+	if cursor == none || l.busy {
+		a.ready.remove(l)
 		return
 	}
-	if l.seq = a.entries[cursor].seq; l.at == none {
-		heap.Push(&a.ready, l)
-	} else {
-		heap.Fix(&a.ready, l.at)
-	}
+	a.ready.set(l, a.entries[cursor].seq)
 }
 
 // file puts a lane that has changed in its place, or away if there is nothing to know of it.

@@ -4,7 +4,7 @@ package accumulator
 
 // pickBacklog picks from the lane of the oldest entry that could go, if that fills a batch.
 func (a *Accumulator[T]) pickBacklog() bool {
-	l := a.ready[0]
+	l := a.ready.top()
 	if l.id == 0 || a.cfg.Bytes <= 0 && l.weight < a.cfg.Count {
 		return false
 	}
@@ -19,7 +19,7 @@ func (a *Accumulator[T]) pickBacklog() bool {
 // If oldest is set, the batch includes the oldest entry whose lane is free.
 func (a *Accumulator[T]) pick(oldest bool) (full bool) {
 	if a.cfg.WholeLanes {
-		if l := a.fullLane(); l != nil && (l == a.ready[0] || !oldest) {
+		if l := a.fullLane(); l != nil && (l == a.ready.top() || !oldest) {
 			return a.scan(l)
 		}
 	}
@@ -36,7 +36,7 @@ func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) 
 	for !load.Full && len(a.ready) > 0 {
 		l := only
 		if only == nil {
-			l = a.ready[0]
+			l = a.ready.top()
 		} else if l.cursor == none {
 			break
 		}
@@ -96,7 +96,7 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 func (a *Accumulator[T]) fullLane() *lane {
 	defer a.unpick()
 	for loads := map[*lane]Load{}; len(a.ready) > 0; {
-		l := a.ready[0]
+		l := a.ready.top()
 		e, load := &a.entries[l.cursor], loads[l]
 		if load.Count += e.weight; a.cfg.Bytes > 0 {
 			load.Bytes += a.cfg.Size(e.item)
