@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -73,6 +74,8 @@ func runExact(ctx context.Context, w io.Writer, brokers []string) error {
 			runs = append(runs, exactPair(strict, ", "+level, kqbatch.Unordered)...)
 		}
 		runs = append(runs, exactRun{"the stored offset, one batch at a time", runs[0].name, kqbatch.Unordered, 1, recipe})
+		chosen := regexp.MustCompile(*whoArg) // chooseRows has checked it
+		runs = slices.DeleteFunc(runs, func(run exactRun) bool { return !chosen.MatchString(run.name) })
 		all := results{}
 		for range *rounds {
 			for _, run := range runs {
