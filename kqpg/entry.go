@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
+	"slices"
 
 	"github.com/segmentio/kafka-go"
 
@@ -60,7 +62,7 @@ func locate(ctx context.Context, msgs []kafka.Message) ([]entry, error) {
 		*e = entry{Source: source, index: i}
 		if source.Letter != nil {
 			e.Source = *source.Letter
-			e.origin = originOf(source)
+			e.origin = originOf(&source)
 		}
 		if !identified(&e.Source) {
 			return nil, kqbatch.Fatal(errors.New("kqpg: the broker gives no topic id or no leader epoch, so a reused offset could not be told from a repeat; it needs Kafka 3.1 or later"))
@@ -70,23 +72,43 @@ func locate(ctx context.Context, msgs []kafka.Message) ([]entry, error) {
 }
 
 // originOf returns nil for a letter of an earlier release, which does not say.
-func originOf(redriven kqbatch.Source) *kqbatch.Source {
-	if !identified(&redriven) || redriven.FailedIn == "" {
+func originOf(redriven *kqbatch.Source) *kqbatch.Source {
+	if !identified(redriven) || redriven.FailedIn == "" {
 		return nil
 	}
-	redriven.Group = redriven.FailedIn
-	return &redriven
+	origin := *redriven
+	origin.Group = redriven.FailedIn
+	return &origin
+}
+
+// runsOf yields the entries in a row that were read from one log. Most calls have one such run.
+func runsOf(entries []entry) iter.Seq2[log, []entry] {
+	return func(yield func(log, []entry) bool) {
+		for from, to := 0, 0; from < len(entries); from = to {
+			l := logOf(&entries[from].Source)
+			for to < len(entries) && logOf(&entries[to].Source) == l {
+				to++
+			}
+			if !yield(l, entries[from:to]) {
+				return
+			}
+		}
+	}
 }
 
 // claimsOf returns the offsets of entries, with the gaps beside them.
 func claimsOf(entries []entry) claims {
 	all := map[log][]span{}
+	for l, run := range runsOf(entries) {
+		spans := slices.Grow(all[l], len(run))
+		for i := range run {
+			spans = append(spans, coverOf(&run[i].Source))
+		}
+		all[l] = spans
+	}
 	for i := range entries {
-		for _, s := range []*kqbatch.Source{&entries[i].Source, entries[i].origin} {
-			if s != nil {
-				l := logOf(s)
-				all[l] = append(all[l], coverOf(s))
-			}
+		if origin := entries[i].origin; origin != nil {
+			all[logOf(origin)] = append(all[logOf(origin)], coverOf(origin))
 		}
 	}
 	c := claims{}

@@ -48,8 +48,7 @@ type acknowledged struct {
 // add remembers the part of c that is where entries were read.
 func (k *acknowledged) add(server string, c claims, entries []entry) {
 	read := claims{}
-	for i := range entries {
-		l := logOf(&entries[i].Source)
+	for l := range runsOf(entries) {
 		read[l] = c[l]
 	}
 	k.mu.Lock()
@@ -124,18 +123,12 @@ func (a *attempt) checkForLoss(ctx context.Context, entries []entry) error {
 			return err
 		}
 	}
-	checked := map[partition]bool{}
-	for i := range entries {
-		p := logOf(&entries[i].Source).partition
-		if checked[p] {
-			continue
-		}
-		checked[p] = true
-		if err := a.checkKnownLoss(ctx, p, entries); err != nil {
+	for l, run := range runsOf(entries) {
+		if err := a.checkKnownLoss(ctx, l.partition, run); err != nil {
 			return err
 		}
-		if _, met := a.acknowledged.met.LoadOrStore(p, true); !met {
-			a.warnOfGap(ctx, p, entries[i].Committed)
+		if _, met := a.acknowledged.met.LoadOrStore(l.partition, true); !met {
+			a.warnOfGap(ctx, l.partition, run[0].Committed)
 		}
 	}
 	return nil
@@ -190,7 +183,6 @@ func (a *attempt) checkKnownLoss(ctx context.Context, p partition, entries []ent
 	}
 	for _, e := range entries {
 		switch cover := coverOf(&e.Source); {
-		case logOf(&e.Source).partition != p:
 		case cover.from <= *seekTo && *seekTo < cover.to:
 			return a.queryRow(ctx, clearLost, p.args(*seekTo))
 		case e.Committed > *seekTo:

@@ -2,6 +2,7 @@ package kqpg
 
 import (
 	"cmp"
+	"encoding/binary"
 	"slices"
 	"sort"
 	"strconv"
@@ -15,10 +16,10 @@ type span struct{ from, to int64 }
 // An offsets is ascending spans, no two touching. It is never changed once made.
 type offsets []span
 
-// merged returns the offsets of spans, which it reorders.
+// merged returns the offsets of spans, in their place.
 func merged(spans []span) offsets {
 	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.from, b.from) })
-	var set offsets
+	set := offsets(spans[:0])
 	for _, s := range spans {
 		set = set.extend(s)
 	}
@@ -83,6 +84,22 @@ func (set offsets) literal() string {
 		text = append(text, ')')
 	}
 	return string(append(text, '}'))
+}
+
+// binary returns set in the binary format of an int8multirange, which costs the server far less to read.
+func (set offsets) binary() []byte {
+	const (
+		lowerInclusive = 2
+		boundLen       = 8
+		rangeLen       = 1 + 2*(4+boundLen)
+	)
+	data := binary.BigEndian.AppendUint32(make([]byte, 0, 4+len(set)*(4+rangeLen)), uint32(len(set)))
+	for _, s := range set {
+		data = append(binary.BigEndian.AppendUint32(data, rangeLen), lowerInclusive)
+		data = binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(data, boundLen), uint64(s.from))
+		data = binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(data, boundLen), uint64(s.to))
+	}
+	return data
 }
 
 type multirange = pgtype.Multirange[pgtype.Range[int64]]

@@ -50,9 +50,10 @@ func inSchema(schema, template string) string {
 
 // tables is where a sink has found its own.
 type tables struct {
-	schema  string // always named, because the function may change the search path
-	version int
-	begin   string // the statement
+	schema   string // always named, because the function may change the search path
+	version  int
+	begin    string // the statement
+	prepares bool   // the pool keeps prepared statements, so it is not behind PgBouncer
 }
 
 func (t *tables) sql(template string) string { return inSchema(t.schema, template) }
@@ -87,7 +88,7 @@ func (s *Sink) prepare(ctx context.Context, group string) (*tables, error) {
 }
 
 func (s *Sink) find(ctx context.Context) (*tables, error) {
-	t := &tables{begin: "BEGIN"}
+	t := &tables{begin: "BEGIN", prepares: s.pool.Config().ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement}
 	var idleLimit string
 	err := s.pool.QueryRow(ctx, inSchema(s.schema, readFormat)).Scan(&t.version, &t.schema, &idleLimit)
 	if idleLimit == "0" {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -31,6 +30,9 @@ const (
 	set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)`
 	insertClaim = "INSERT INTO {schema}kqpg_claims VALUES ($1, $2, $3, $4, $5, $6)"
 )
+
+// claimFormats is that of each of insertClaim's parameters.
+var claimFormats = []int16{pgx.TextFormatCode, pgx.TextFormatCode, pgx.BinaryFormatCode, pgx.TextFormatCode, pgx.TextFormatCode, pgx.BinaryFormatCode}
 
 // The codes of PostgreSQL's errors.
 const (
@@ -69,6 +71,8 @@ type attempt struct {
 	tables *tables
 	conn   *pgx.Conn
 	view   view
+
+	statements map[string]*pgconn.StatementDescription
 }
 
 // once calls write, in a transaction that records them, with those of entries that are not recorded.
@@ -122,6 +126,9 @@ func (a *attempt) transact(ctx context.Context, entries []entry, wanted claims, 
 
 // commitWith returns nil once PostgreSQL has acknowledged the changes of write, and the claims.
 func (a *attempt) commitWith(ctx context.Context, wanted claims, write func(pgx.Tx) error) error {
+	if err := a.prepareCommit(ctx); err != nil {
+		return err
+	}
 	tx, err := a.conn.BeginTx(ctx, pgx.TxOptions{BeginQuery: a.tables.begin})
 	if err != nil {
 		return fmt.Errorf("kqpg: beginning a transaction: %w", err)
@@ -142,22 +149,38 @@ func (a *attempt) commitWith(ctx context.Context, wanted claims, write func(pgx.
 
 func (a *attempt) inTransaction() bool { return a.conn.PgConn().TxStatus() != 'I' }
 
-// commit sends statements that are not prepared, because pgx would prepare them before the role is restored.
+// prepareCommit prepares the statements of commit, if the pool prepares statements at all. Left to
+// itself, pgx would do that inside the transaction, where the function may have changed the role.
+func (a *attempt) prepareCommit(ctx context.Context) error {
+	if !a.tables.prepares {
+		return nil
+	}
+	a.statements = map[string]*pgconn.StatementDescription{}
+	for _, sql := range []string{restoreSettings, a.tables.sql(insertClaim)} {
+		statement, err := a.conn.Prepare(ctx, sql, sql) // once for each connection
+		if err != nil {
+			return fmt.Errorf("kqpg: preparing the commit: %w", err)
+		}
+		a.statements[sql] = statement
+	}
+	return nil
+}
+
 func (a *attempt) commit(ctx context.Context, wanted claims) error {
 	var batch pgconn.Batch
-	queue := func(sql string, params ...string) {
-		values := make([][]byte, len(params))
-		for i, param := range params {
-			values[i] = append([]byte{}, param...)
+	queue := func(sql string, formats []int16, values ...[]byte) {
+		if statement := a.statements[sql]; statement != nil {
+			batch.ExecPrepared(statement.Name, values, formats, nil)
+		} else {
+			batch.ExecParams(sql, values, nil, formats, nil)
 		}
-		batch.ExecParams(sql, values, nil, nil, nil)
 	}
-	queue(checkConstraints)
-	queue(restoreSettings, a.view.role)
+	queue(checkConstraints, nil)
+	queue(restoreSettings, nil, []byte(a.view.role))
 	for l, set := range wanted {
-		queue(a.tables.sql(insertClaim), l.group, l.topic, fmt.Sprintf("%x", l.topicID), strconv.Itoa(l.number), fmt.Sprint(l.epoch), set.literal())
+		queue(a.tables.sql(insertClaim), claimFormats, []byte(l.group), []byte(l.topic), l.topicID[:], fmt.Append(nil, l.number), fmt.Append(nil, l.epoch), set.binary())
 	}
-	queue("COMMIT")
+	queue("COMMIT", nil)
 	_, err := a.conn.PgConn().ExecBatch(ctx, &batch).ReadAll()
 	pgErr, refused := errors.AsType[*pgconn.PgError](err)
 	switch {
