@@ -39,6 +39,7 @@ var (
 	cluster   kqbatch.KafkaConfig
 	processor kqbatch.BatchProcessor
 	consumer  *kqbatch.Consumer
+	msgs      []kafka.Message
 	pool      *pgxpool.Pool
 	insert    func(context.Context, Order) error
 	// The shape of AWS's package, which no module here depends on.
