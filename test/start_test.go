@@ -142,7 +142,7 @@ func TestAProcessThatStartsBesideARunningGroupDoesNotSkipItsNewTopic(t *testing.
 }
 
 func TestAGroupThatIsDeletedWithABacklogSkipsNothing(t *testing.T) {
-	inProtocols(t, 1, func(t *testing.T, w *world) {
+	inProtocols(t, 1, func(_ *testing.T, w *world) {
 		w.cfg.Offset, w.rules.Rewound = "last", true
 		m := w.start(succeed)
 		m.owns(1)
