@@ -24,10 +24,9 @@ import (
 const maxRemembered = 4096
 
 const (
-	// readFirstHole gives the end of the first range of a partition.
-	readFirstHole = `SELECT min(upper(part)) FROM (
-	SELECT range_agg(part) FROM {schema}kqpg_claims, unnest(offsets) AS part
-	WHERE (consumer_group, topic, topic_id, partition) = ($1::text, $2::text, $3::uuid, $4::integer)) AS record(whole), unnest(whole) AS part`
+	// readEndBelow gives the end of what a partition has recorded below an offset.
+	readEndBelow = `SELECT max(upper(offsets * int8multirange(int8range(NULL, $5::bigint)))) FROM {schema}kqpg_claims
+WHERE (consumer_group, topic, topic_id, partition) = ($1::text, $2::text, $3::uuid, $4::integer)`
 	readTop = `SELECT max(upper(offsets)) FROM {schema}kqpg_claims
 WHERE (consumer_group, topic, topic_id, partition) = ($1::text, $2::text, $3::uuid, $4::integer)`
 	noteLost = `INSERT INTO {schema}kqpg_lost AS lost VALUES ($1, $2, $3::uuid, $4, $5)
@@ -147,14 +146,12 @@ func (a *attempt) verify(ctx context.Context, sought claims) error {
 			continue
 		}
 		seekTo := missing[0].from
-		if seekTo == set[0].from { // the loss may reach back to before this sink's time
-			var firstHole *int64
-			if err := a.queryRow(ctx, readFirstHole, l.partition.args(), &firstHole); err != nil {
-				return err
-			}
-			if firstHole != nil {
-				seekTo = min(seekTo, *firstHole)
-			}
+		var recordedTo *int64 // the loss may reach back into what another process had applied
+		if err := a.queryRow(ctx, readEndBelow, l.partition.args(seekTo), &recordedTo); err != nil {
+			return err
+		}
+		if recordedTo != nil {
+			seekTo = *recordedTo
 		}
 		if other, known := lost[l.partition]; !known || seekTo < other {
 			lost[l.partition] = seekTo
@@ -208,8 +205,9 @@ func lossError(lost map[partition]int64) error {
 		seeks = append(seeks, fmt.Sprintf("topic %q, partition %d to offset %d", p.topic, p.number, seekTo))
 	}
 	slices.Sort(seeks)
-	return kqbatch.Fatal(fmt.Errorf("kqpg: the database has lost transactions that it had committed, as in a failover or a restore; seek %s; "+
-		"the table kqpg_lost lists every such partition, and to accept the loss, delete its rows", strings.Join(seeks[:min(len(seeks), 10)], "; ")))
+	return kqbatch.Fatal(fmt.Errorf("kqpg: the database has lost transactions that it had committed, as in a failover or a restore; "+
+		"reset the whole group to before the oldest that can be lost, and at least seek %s; "+
+		"the table kqpg_lost lists the partitions that are known, and if those messages cannot come again, delete its rows", strings.Join(seeks[:min(len(seeks), 10)], "; ")))
 }
 
 // queryRow runs one statement of our own. It leaves into alone if there is no row.

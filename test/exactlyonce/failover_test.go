@@ -134,3 +134,20 @@ func TestAResetFillsExactlyWhatWasLostWhileNoConsumerRan(t *testing.T) {
 	require.NoError(t, p.toEnd(p.sink(insert)))
 	assert.ElementsMatch(t, want, p.written())
 }
+
+func TestTheOffsetThatALossNamesIsWhereTheRecordNowEnds(t *testing.T) {
+	w := newWorld(t, rig.New(t))
+	w.produce(10)
+	require.NoError(t, w.toEnd(w.sink(insert)))
+	w.produce(10)
+	w.reset(11) // an old hole, which is no part of the loss
+	returning, gone := w.sink(insert), w.sink(insert)
+	for _, owner := range []*kqpg.Sink{returning, gone, returning} {
+		w.produce(100)
+		require.NoError(t, w.toEnd(owner))
+	}
+	w.exec("UPDATE kqpg_claims SET offsets = offsets * '{[0,150)}'")
+	w.exec("VACUUM FULL kqpg_format") // to the sink, that is a restore
+	w.produce(10)
+	assert.ErrorContains(t, w.toEnd(returning), "partition 0 to offset 150;")
+}
