@@ -54,6 +54,9 @@ INSERT INTO {schema}kqpg_format SELECT 2 WHERE NOT EXISTS (SELECT FROM {schema}k
 -- claims copied, so the two versions refuse each other's offsets.
 DO $migration$ BEGIN
 IF (SELECT version FROM {schema}kqpg_format) = 1 THEN
+	IF current_setting('transaction_isolation') <> 'read committed' THEN -- or the copy would miss what commits during the wait
+		RAISE 'run these statements after BEGIN ISOLATION LEVEL READ COMMITTED';
+	END IF;
 	LOCK {schema}kqpg_applied IN SHARE ROW EXCLUSIVE MODE;
 	INSERT INTO {schema}kqpg_claims SELECT *, 'inherited' FROM {schema}kqpg_applied;
 	CREATE OR REPLACE FUNCTION {schema}kqpg_copy_claim() RETURNS trigger LANGUAGE plpgsql AS $function$ BEGIN

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/kqpg"
 	"github.com/kqbatch/kqbatch/test/rig"
 )
 
@@ -122,4 +123,11 @@ func TestTheRecordIsCarriedOverToACopyOfTheCluster(t *testing.T) {
 		Replace(manualSQL(t, "INSERT")))
 	require.NoError(t, w.toEnd(w.sink(insert)))
 	assert.ElementsMatch(t, want, w.written())
+}
+
+func TestTheMigrationRefusesToCopyFromASnapshot(t *testing.T) {
+	w := newWorld(t, rig.New(t), "&default_transaction_isolation=serializable")
+	w.exec("CREATE TABLE kqpg_format AS SELECT 1 AS version")
+	_, err := w.pool.Exec(t.Context(), kqpg.SQL(""))
+	assert.ErrorContains(t, err, "BEGIN ISOLATION LEVEL READ COMMITTED")
 }
