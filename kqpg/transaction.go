@@ -181,21 +181,27 @@ func (a *attempt) commit(ctx context.Context, wanted claims) error {
 		queue(a.tables.sql(insertClaim), claimFormats, []byte(l.group), []byte(l.topic), l.topicID[:], fmt.Append(nil, l.number), fmt.Append(nil, l.epoch), set.binary())
 	}
 	queue("COMMIT", nil)
-	_, err := a.conn.PgConn().ExecBatch(ctx, &batch).ReadAll()
+	results, err := a.conn.PgConn().ExecBatch(ctx, &batch).ReadAll()
+	checkFailed := len(results) == 0 || results[0].Err != nil
 	pgErr, refused := errors.AsType[*pgconn.PgError](err)
 	switch {
 	case err == nil:
 		return ctx.Err() // a commit that is cancelled while it waits for a standby reports success
 	case refused && pgErr.Code == exclusionViolation && pgErr.ConstraintName == "kqpg_once":
 		return errClash
-	case refused && !strings.HasPrefix(pgErr.TableName, "kqpg_") && aboutTheData(pgErr.Code):
+	case refused && checkFailed && aboutTheData(pgErr.Code):
 		return kqbatch.Permanent(fmt.Errorf("kqpg: a deferred constraint has failed: %w", err))
 	}
 	return fmt.Errorf("kqpg: committing: %w", err)
 }
 
-// aboutTheData reports whether a code is of a violated constraint, or what a trigger raises by default.
-func aboutTheData(code string) bool { return strings.HasPrefix(code, "23") || code == "P0001" }
+// serverClasses are the classes of errors that no row causes: of the connection, the transaction,
+// the schema, the rights or the server. A trigger may raise any other for a row.
+var serverClasses = []string{"08", "0A", "25", "28", "3D", "3F", "40", "42", "53", "54", "55", "57", "58", "72", "F0", "HV", "XX"}
+
+func aboutTheData(code string) bool {
+	return !slices.ContainsFunc(serverClasses, func(class string) bool { return strings.HasPrefix(code, class) })
+}
 
 // A borrowed transaction cannot be ended: what it has written would go unrecorded.
 type borrowed struct{ pgx.Tx }
