@@ -28,6 +28,9 @@ func (s *Sink) DeadLetter(ctx context.Context, failures []kqbatch.Failure) error
 	if err != nil {
 		return err
 	}
+	if err := s.checkFailedLater(ctx, entries); err != nil {
+		return err
+	}
 	return redact(s.once(ctx, entries, func(tx pgx.Tx, t *tables, fresh []entry) error {
 		var batch pgx.Batch
 		for _, e := range fresh {

@@ -18,6 +18,7 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/internal/call"
 )
 
 // A Sink is a kqbatch.BatchProcessor. It is safe for concurrent use, also by many consumers. A processor
@@ -71,6 +72,7 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		return kqbatch.Fatal(errors.New("kqpg: New was given no function"))
 	}
 	entries, err := locate(ctx, msgs)
+	all := entries
 	var failed kqbatch.BatchError
 	for err == nil && len(entries) > 0 {
 		var rest []entry
@@ -94,6 +96,9 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	}
 	if err != nil {
 		return redact(err)
+	}
+	if failed.Err() == nil && len(all) > 0 {
+		call.Shared(ctx).Store(succeeded{s}, all)
 	}
 	return failed.Err()
 }

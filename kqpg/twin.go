@@ -8,7 +8,31 @@ import (
 	"github.com/kqbatch/kqbatch/internal/call"
 )
 
-var errTwin = errors.New("kqpg: two sinks that share their tables were given the same message, so the second would leave it out; give one of them WithSchema")
+var (
+	errTwin = errors.New("kqpg: two sinks that share their tables were given the same message, so the second would leave it out; " +
+		"give the second WithSchema, and let the first keep its tables")
+	errFailedLater = errors.New("kqpg: a message has failed in a step after this sink, which has applied it and so cannot store it as dead; " +
+		"use the DeadLetter of the last sink, or a dead-letter topic")
+)
+
+// succeeded is the key under which a call keeps the entries that a sink has taken.
+type succeeded struct{ sink *Sink }
+
+// checkFailedLater refuses a dead letter of a message that s has taken in the call that failed it.
+func (s *Sink) checkFailedLater(ctx context.Context, failures []entry) error {
+	if len(failures) == 0 {
+		return nil
+	}
+	stored, _ := call.Shared(ctx).Load(succeeded{s})
+	entries, _ := stored.([]entry)
+	taken := claimsOf(entries)
+	for i := range failures {
+		if taken.has(&failures[i].Source) {
+			return kqbatch.Fatal(errFailedLater)
+		}
+	}
+	return nil
+}
 
 // A visit is one sink's part in a call of the consumer.
 type visit struct {

@@ -112,3 +112,25 @@ func TestErrorsQuoteNoValue(t *testing.T) {
 		})
 	}
 }
+
+func TestADeferredTriggerMayRefuseAMessageWithItsOwnCode(t *testing.T) {
+	w := newWorld(t, rig.New(t))
+	w.exec(`CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE numeric_value_out_of_range; END $$;
+		CREATE CONSTRAINT TRIGGER refuse AFTER INSERT ON written INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.value = '3') EXECUTE FUNCTION refuse()`)
+	w.produce(10)
+	sink := w.sink(insert)
+	require.NoError(t, w.toEnd(sink, kqbatch.WithDeadLetter(sink.DeadLetter)))
+	assert.Equal(t, []string{"3"}, w.texts("SELECT kafka_offset::text FROM kqpg_dead_letters"))
+}
+
+func TestAMessageThatFailsAfterTheSinkIsNotDropped(t *testing.T) {
+	w := newWorld(t, rig.New(t))
+	w.produce(10)
+	sink := w.sink(insert)
+	err := w.toEnd(kqbatch.ProcessorFunc(func(ctx context.Context, msgs batch) error {
+		assert.NoError(t, sink.ProcessBatch(ctx, msgs))
+		return kqbatch.Permanent(errBad)
+	}), kqbatch.WithDeadLetter(sink.DeadLetter))
+	require.ErrorContains(t, err, "use the DeadLetter of the last sink")
+	assert.Zero(t, w.Committed(w.cfg.Group, w.cfg.Topic)[0])
+}

@@ -154,7 +154,7 @@ func TestTwoSinksBehindOneProcessorNeedTwoSchemas(t *testing.T) {
 			return b.ProcessBatch(ctx, msgs)
 		}
 	}
-	require.ErrorContains(t, w.toEnd(both(w.sink(insert), w.sink(insert))), "give one of them WithSchema")
+	require.ErrorContains(t, w.toEnd(both(w.sink(insert), w.sink(insert))), "give the second WithSchema")
 	require.NoError(t, w.toEnd(both(w.sink(insert), w.sink(insert, kqpg.WithSchema("second")))))
 	assert.ElementsMatch(t, slices.Concat(want, want), w.written())
 }
