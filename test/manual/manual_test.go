@@ -41,6 +41,7 @@ var (
 	consumer  *kqbatch.Consumer
 	msgs      []kafka.Message
 	pool      *pgxpool.Pool
+	sink      *kqpg.Sink
 	insert    func(context.Context, Order) error
 	// The shape of AWS's package, which no module here depends on.
 	signer struct{ GenerateAuthToken func(context.Context, string) (string, int64, error) }
