@@ -28,7 +28,8 @@ type relay[T any] struct {
 func (r *relay[T]) convert(ctx context.Context, msgs []kafka.Message, f func(kafka.Message) (T, error)) error {
 	r.values = make([]T, 0, len(msgs))
 	r.passed = make([]kafka.Message, 0, len(msgs))
-	failures, leftOut := laneMarks{}, laneMarks{}
+	failures := laneMarks{}
+	leftOut := laneMarks{}
 	for _, m := range msgs {
 		if leftOut.precede(ctx, m) {
 			r.failed.Add(m, ErrNotAttempted)

@@ -157,7 +157,9 @@ func (c Config) resolved() Config {
 	}
 	slices.Sort(topics)
 	c.Topics = slices.DeleteFunc(slices.Compact(topics), func(t string) bool { return t == "" })
-	c.Group, c.InstanceID, c.TopicPattern = strings.TrimSpace(c.Group), strings.TrimSpace(c.InstanceID), strings.TrimSpace(c.TopicPattern)
+	c.Group = strings.TrimSpace(c.Group)
+	c.InstanceID = strings.TrimSpace(c.InstanceID)
+	c.TopicPattern = strings.TrimSpace(c.TopicPattern)
 	c.DeadLetterTopic = strings.TrimSpace(c.DeadLetterTopic)
 	c.Offset = strings.ToLower(strings.TrimSpace(c.Offset))
 	if c.StopAtEnd { // from "last" there would be nothing to read
@@ -169,7 +171,8 @@ func (c Config) resolved() Config {
 	c.Processors = cmp.Or(c.Processors, d.Processors)
 	c.CommitWindow = cmp.Or(c.CommitWindow, windowPerProcessor*c.Processors)
 	if c.clamped() {
-		c.Processors, c.CommitWindow = 1, 1
+		c.Processors = 1
+		c.CommitWindow = 1
 	}
 	c.ChunkSize = cmp.Or(c.ChunkSize, d.ChunkSize)
 	c.FlushInterval = cmp.Or(c.FlushInterval, d.FlushInterval)

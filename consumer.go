@@ -147,7 +147,8 @@ func (c *Consumer) run(work context.Context) {
 				draining.Done()
 				draining.Wait()
 			}, func() {
-				if err = errors.Join(err, c.members[i].Leave(work)); err != nil {
+				err = errors.Join(err, c.members[i].Leave(work))
+				if err != nil {
 					errs[i] = fmt.Errorf("kqbatch: worker %d: %w", i, err)
 				}
 			})
@@ -167,7 +168,8 @@ func (c *Consumer) end(err error) {
 		} else if c.cfg.StopAtEnd && !c.reachedEnds.Load() {
 			err = errors.Join(errShortOfEnds, c.caller.Err(), err)
 		}
-		first, c.err = true, err
+		first = true
+		c.err = err
 		c.abort(err)
 		for _, w := range c.workers {
 			w.Abort()

@@ -87,13 +87,15 @@ var unitSuffixes = [][2]string{
 
 // meaning returns the field that a name which is no setting looks meant for.
 func meaning(name string) (guess, bool) {
-	stem, unit := strings.TrimPrefix(strings.TrimPrefix(bare(name), "kafka"), "consumer"), ""
+	stem := strings.TrimPrefix(strings.TrimPrefix(bare(name), "kafka"), "consumer")
+	unit := ""
 	if isolationNames[stem] != nil {
 		return guess{field: stem}, true
 	}
 	for _, suffix := range unitSuffixes {
 		if rest, ok := strings.CutSuffix(stem, suffix[0]); ok {
-			stem, unit = rest, suffix[1]
+			stem = rest
+			unit = suffix[1]
 			break
 		}
 	}

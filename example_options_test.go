@@ -123,7 +123,8 @@ func ExampleWithDeadLetterTopic() {
 func ExampleWithDeadLetterLimit() {
 	refusals := 3
 	write := kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
-		if refusals--; refusals >= 0 {
+		refusals--
+		if refusals >= 0 {
 			return kqbatch.Permanent(errors.New("a bad deploy"))
 		}
 		fmt.Println("wrote offset", msgs[0].Offset)

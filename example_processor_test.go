@@ -66,7 +66,8 @@ func ExampleRedrive() {
 func ExampleThrottled() {
 	calls := 0
 	write := kqbatch.ProcessorFunc(func(context.Context, []kafka.Message) error {
-		if calls++; calls < 3 {
+		calls++
+		if calls < 3 {
 			return kqbatch.Throttled(errors.New("429 Too Many Requests"), time.Second)
 		}
 		fmt.Println("written in call", calls, "though MaxRetry is 0")

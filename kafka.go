@@ -68,7 +68,8 @@ func NewKafka(cfg KafkaConfig) *Kafka {
 	list := strings.Join(cfg.Brokers, ",")
 	list = list[max(strings.LastIndex(list, "@"), 0):] // what precedes may be a password, commas and all
 	for entry := range strings.SplitSeq(list, ",") {
-		if entry = strings.TrimSpace(entry); entry == "" {
+		entry = strings.TrimSpace(entry)
+		if entry == "" {
 			continue
 		}
 		address, err := brokerAddress(entry)

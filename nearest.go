@@ -19,7 +19,8 @@ func nearest(text string, choices []string) (best string, distance int) {
 	distance = math.MaxInt
 	for _, choice := range choices {
 		if d := edits(text, bare(choice)); d < distance {
-			best, distance = choice, d
+			best = choice
+			distance = d
 		}
 	}
 	return best, distance

@@ -49,7 +49,8 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	c := &Consumer{cfg: cfg.resolved(), warnings: warnings, done: make(chan struct{})}
 	matches := c.cfg.matcher()
 	c.reads = func(topic string) bool { return slices.Contains(c.cfg.Topics, topic) || matches(topic) }
-	if c.log = logs.New(o.logger).With("group", c.cfg.Group); cfg.Name != "" {
+	c.log = logs.New(o.logger).With("group", c.cfg.Group)
+	if cfg.Name != "" {
 		c.log = c.log.With("name", cfg.Name)
 	}
 
@@ -64,7 +65,8 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	if cfg.CrashLimit > 0 && o.deadLetter == nil && c.cfg.DeadLetterTopic == "" {
 		invalid.add("CrashLimit is set with nowhere to keep the message that it finds; want WithDeadLetterTopic or WithDeadLetter too")
 	}
-	if c.invalid = invalid.err(); c.invalid == nil {
+	c.invalid = invalid.err()
+	if c.invalid == nil {
 		c.build(brokers, processor, &o)
 	}
 	return c
@@ -136,9 +138,12 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	pipeline.Reuse = cfg.ReuseBuffers
 	pipeline.Spoil = cfg.ReuseBuffers && pipeline.CheckBytes
 	if rehearsal {
-		pipeline.FlushInterval, pipeline.CommitInterval = 2*time.Millisecond, 0
+		pipeline.FlushInterval = 2 * time.Millisecond
+		pipeline.CommitInterval = 0
 		pipeline.CancelGrace = 0
-		pipeline.Backoff, pipeline.NoHolds, pipeline.GaveUp = standIn.Pause, true, standIn.GaveUp
+		pipeline.Backoff = standIn.Pause
+		pipeline.NoHolds = true
+		pipeline.GaveUp = standIn.GaveUp
 		if c.deadLetters != nil {
 			pipeline.DeadLetter = func(context.Context, []Failure) ([]int, error) { return nil, nil }
 		}
@@ -154,6 +159,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		if rehearsal {
 			member = standIn.Member(id, cfg.Workers)
 		}
-		c.members, c.workers = append(c.members, member), append(c.workers, worker.New(id, pipeline, member))
+		c.members = append(c.members, member)
+		c.workers = append(c.workers, worker.New(id, pipeline, member))
 	}
 }

@@ -69,7 +69,8 @@ func (c *Consumer) Stats() Stats {
 	}
 	if c.gate != nil {
 		gate := c.gate.State(time.Now())
-		if s.ThrottledSeconds = gate.Held.Seconds(); c.cfg.Adaptive {
+		s.ThrottledSeconds = gate.Held.Seconds()
+		if c.cfg.Adaptive {
 			s.Limit = gate.Limit
 		}
 	}

@@ -124,7 +124,9 @@ func WithDeadLetterTopic(topic string) Option {
 // that refuses everything holds the topic instead of emptying it into dead letters.
 func WithDeadLetterLimit(n int, per time.Duration) Option {
 	return func(o *options) {
-		if o.giveUps, o.giveUpsPer = n, per; n < 0 || per < time.Millisecond {
+		o.giveUps = n
+		o.giveUpsPer = per
+		if n < 0 || per < time.Millisecond {
 			o.invalid.add("WithDeadLetterLimit is %d in %v; want 0 or more messages, and a Duration such as time.Minute", n, per)
 		}
 	}

@@ -98,7 +98,9 @@ var (
 
 func parseInt(name, text string) (int, error) {
 	text = strings.ReplaceAll(squeeze(text), "_", "")
-	number, scale, want := text, int64(1), "want a whole number"
+	number := text
+	scale := int64(1)
+	want := "want a whole number"
 	switch {
 	case name == "MaxRetry":
 		if text == "forever" || text == "retryforever" {

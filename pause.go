@@ -41,7 +41,8 @@ type suspension struct {
 }
 
 func (c *Consumer) suspend(topic string, partitions []int, paused bool) {
-	if topic = strings.TrimSpace(topic); paused && !c.reads(topic) {
+	topic = strings.TrimSpace(topic)
+	if paused && !c.reads(topic) {
 		c.log.Warn("PauseTopic names a topic that this consumer does not read", "topic", topic)
 	}
 	c.mu.Lock()
@@ -56,7 +57,8 @@ func (c *Consumer) suspend(topic string, partitions []int, paused bool) {
 	}
 	all := map[string]suspension{}
 	maps.Copy(all, c.suspended)
-	all[topic], c.suspended = s, all
+	all[topic] = s
+	c.suspended = all
 	for _, w := range c.workers {
 		w.Suspend(func(p record.Partition) bool {
 			paused, named := all[p.Topic].named[int(p.ID)]

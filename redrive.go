@@ -30,7 +30,8 @@ func Redrive(p BatchProcessor, groups ...string) BatchProcessor {
 	}
 	r := &redriver{processor: p}
 	for _, group := range groups {
-		if group = strings.TrimSpace(group); group != "" {
+		group = strings.TrimSpace(group)
+		if group != "" {
 			r.groups = append(r.groups, group)
 		}
 	}

@@ -26,7 +26,8 @@ var legalName = regexp.MustCompile(`^[a-zA-Z0-9._-]+$`)
 func (c Config) Validate() error { return c.faults().err() }
 
 func (c Config) faults() (f faults) {
-	r, d := c.resolved(), DefaultConfig()
+	r := c.resolved()
+	d := DefaultConfig()
 	if len(r.Topics) == 0 && r.TopicPattern == "" {
 		f.add("Topic is empty; want the topic to read, here, in Topics or in TopicPattern")
 	}
@@ -46,7 +47,8 @@ func (c Config) faults() (f faults) {
 	if slices.Contains(r.Topics, r.DeadLetterTopic) {
 		f.add("DeadLetterTopic is %q, which this consumer reads; want another topic", r.DeadLetterTopic)
 	}
-	if f.name("Group", r.Group); r.Group == "" {
+	f.name("Group", r.Group)
+	if r.Group == "" {
 		f.add("Group is empty; want the name of the consumer group")
 	}
 	if _, err := parseOffset(r.Offset); err != nil {

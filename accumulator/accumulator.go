@@ -83,7 +83,8 @@ func (a *Accumulator[T]) Add(now time.Time, items ...T) {
 	added := now.Sub(a.epoch)
 	for _, item := range items {
 		a.seq++
-		e, id := entry[T]{item: item, added: added, seq: a.seq, weight: 1}, uint64(0)
+		e := entry[T]{item: item, added: added, seq: a.seq, weight: 1}
+		id := uint64(0)
 		if a.cfg.Lane != nil {
 			id = a.cfg.Lane(item)
 		}
@@ -145,7 +146,8 @@ func (a *Accumulator[T]) Cut(now time.Time) (Batch[T], bool) {
 // Flush removes and returns the oldest items whose lane is free, however few. It
 // reports false if there are none.
 func (a *Accumulator[T]) Flush() (Batch[T], bool) {
-	if a.pick(true); len(a.picked) == 0 {
+	a.pick(true)
+	if len(a.picked) == 0 {
 		return Batch[T]{}, false
 	}
 	return a.take(a.cfg.Count), true

@@ -32,11 +32,13 @@ func (a *Accumulator[T]) lane(id uint64) *lane {
 	l := a.lanes[id]
 	if l == nil {
 		if n := len(a.spareLanes); n > 0 {
-			l, a.spareLanes = a.spareLanes[n-1], a.spareLanes[:n-1]
+			l = a.spareLanes[n-1]
+			a.spareLanes = a.spareLanes[:n-1]
 		} else {
 			l = new(lane)
 		}
-		*l, a.lanes[id] = lane{id: id, head: none, at: none}, l
+		*l = lane{id: id, head: none, at: none}
+		a.lanes[id] = l
 	}
 	return l
 }
@@ -44,10 +46,13 @@ func (a *Accumulator[T]) lane(id uint64) *lane {
 // push appends an entry to a lane.
 func (a *Accumulator[T]) push(l *lane, e entry[T]) {
 	i := a.spare
-	if e.next = none; i == none {
-		i, a.entries = len(a.entries), append(a.entries, e)
+	e.next = none
+	if i == none {
+		i = len(a.entries)
+		a.entries = append(a.entries, e)
 	} else {
-		a.spare, a.entries[i] = a.entries[i].next, e
+		a.spare = a.entries[i].next
+		a.entries[i] = e
 	}
 	first := l.head == none
 	if first {
@@ -55,23 +60,31 @@ func (a *Accumulator[T]) push(l *lane, e entry[T]) {
 	} else {
 		a.entries[l.tail].next = i
 	}
-	l.tail, l.weight, a.weight = i, l.weight+e.weight, a.weight+e.weight
-	if a.count(l); first {
+	l.tail = i
+	l.weight += e.weight
+	a.weight += e.weight
+	a.count(l)
+	if first {
 		a.seek(l, i)
 	}
 }
 
 // pop removes a lane's first entry. The lane must be filed afterwards.
 func (a *Accumulator[T]) pop(l *lane) {
-	i, e := l.head, &a.entries[l.head]
-	l.head, l.weight, a.weight = e.next, l.weight-e.weight, a.weight-e.weight
-	*e, a.spare = entry[T]{next: a.spare}, i
+	i := l.head
+	e := &a.entries[l.head]
+	l.head = e.next
+	l.weight -= e.weight
+	a.weight -= e.weight
+	*e = entry[T]{next: a.spare}
+	a.spare = i
 }
 
 // count keeps the weight of the free lanes true.
 func (a *Accumulator[T]) count(l *lane) {
 	a.free -= l.free
-	if l.free = l.weight; l.busy {
+	l.free = l.weight
+	if l.busy {
 		l.free = 0
 	}
 	a.free += l.free
@@ -90,7 +103,8 @@ func (a *Accumulator[T]) seek(l *lane, cursor int) {
 // file puts a lane that has changed in its place, or away if there is nothing to know of it.
 func (a *Accumulator[T]) file(l *lane) {
 	a.count(l)
-	if a.seek(l, l.head); l.head == none && !l.busy && l.id != 0 {
+	a.seek(l, l.head)
+	if l.head == none && !l.busy && l.id != 0 {
 		delete(a.lanes, l.id)
 		a.spareLanes = append(a.spareLanes, l)
 	}

@@ -43,7 +43,8 @@ func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) 
 		e := &a.entries[l.cursor]
 		if a.cfg.Bytes > 0 {
 			total := load.Bytes + a.cfg.Size(e.item)
-			if load.Full = total >= bytes; total > bytes && (len(a.picked) > 0 || !oversized) {
+			load.Full = total >= bytes
+			if total > bytes && (len(a.picked) > 0 || !oversized) {
 				break
 			}
 			load.Bytes = total
@@ -56,7 +57,8 @@ func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) 
 }
 
 func (a *Accumulator[T]) pickFrom(l *lane) {
-	if a.picked = append(a.picked, l); l.cursor == l.head {
+	a.picked = append(a.picked, l)
+	if l.cursor == l.head {
 		a.touched = append(a.touched, l)
 	}
 	a.seek(l, a.entries[l.cursor].next)
@@ -66,7 +68,8 @@ func (a *Accumulator[T]) unpick() {
 	for _, l := range a.touched {
 		a.file(l)
 	}
-	a.picked, a.touched = a.picked[:0], a.touched[:0]
+	a.picked = a.picked[:0]
+	a.touched = a.touched[:0]
 }
 
 // take removes the picked entries, up to a weight of room.
@@ -76,16 +79,20 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 		e := &a.entries[l.head]
 		if e.weight > room { // the last one, whose rest stays
 			b.Items[i], e.item = a.cfg.Split(e.item, room)
-			e.weight, l.weight, a.weight = e.weight-room, l.weight-room, a.weight-room
+			e.weight -= room
+			l.weight -= room
+			a.weight -= room
 			break
 		}
-		b.Items[i], room = e.item, room-e.weight
+		b.Items[i] = e.item
+		room -= e.weight
 		a.pop(l)
 	}
 	if a.cfg.Lane != nil {
 		b.lanes = make([]uint64, len(a.touched))
 		for i, l := range a.touched {
-			b.lanes[i], l.busy = l.id, l.id != 0
+			b.lanes[i] = l.id
+			l.busy = l.id != 0
 		}
 	}
 	a.unpick()
@@ -97,11 +104,14 @@ func (a *Accumulator[T]) fullLane() *lane {
 	defer a.unpick()
 	for loads := map[*lane]Load{}; len(a.ready) > 0; {
 		l := a.ready.top()
-		e, load := &a.entries[l.cursor], loads[l]
-		if load.Count += e.weight; a.cfg.Bytes > 0 {
+		e := &a.entries[l.cursor]
+		load := loads[l]
+		load.Count += e.weight
+		if a.cfg.Bytes > 0 {
 			load.Bytes += a.cfg.Size(e.item)
 		}
-		if loads[l] = load; l.id != 0 && (load.Count >= a.cfg.Count || a.cfg.Bytes > 0 && load.Bytes >= a.cfg.Bytes) {
+		loads[l] = load
+		if l.id != 0 && (load.Count >= a.cfg.Count || a.cfg.Bytes > 0 && load.Bytes >= a.cfg.Bytes) {
 			return l
 		}
 		a.pickFrom(l)

@@ -63,7 +63,8 @@ func (all results) draw(rows []row, file string) error {
 			return err
 		}
 		line.Color, line.Width, points.Color, points.Shape = series.color, vg.Points(2), series.color, series.shape
-		if p.Add(line); series.shape == nil {
+		p.Add(line)
+		if series.shape == nil {
 			line.Width, line.Dashes = vg.Points(1), []vg.Length{vg.Points(4), vg.Points(4)}
 			p.Legend.Add(series.name, line)
 			continue

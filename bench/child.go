@@ -95,7 +95,8 @@ func (j job) measure() (out outcome, err error) {
 	}
 	s, failed := newSink(j.workload), make(chan error, 1)
 	if j.Copy {
-		if s.database, err = pgxpool.New(context.Background(), j.Database); err != nil {
+		s.database, err = pgxpool.New(context.Background(), j.Database)
+		if err != nil {
 			return out, err
 		}
 	}
@@ -118,7 +119,7 @@ func (j job) measure() (out outcome, err error) {
 	if j.Stuck != "" {
 		return s.outlast(), nil
 	}
-	ends := []int(nil)
+	var ends []int
 	select {
 	case <-s.whole:
 		ends = slices.Repeat([]int{j.Data.Messages / j.Data.Partitions}, j.Data.Partitions)
@@ -126,7 +127,8 @@ func (j job) measure() (out outcome, err error) {
 	}
 	cpu, allocs := usage()
 	_, delivered := s.snapshot()
-	if out.PeakRSS = peakRSS(); j.Blocked {
+	out.PeakRSS = peakRSS()
+	if j.Blocked {
 		var memory runtime.MemStats
 		runtime.GC()
 		runtime.ReadMemStats(&memory)
@@ -140,7 +142,8 @@ func (j job) measure() (out outcome, err error) {
 
 	if ends == nil {
 		ends = s.reach()
-		if time.Sleep(2 * j.Sink); j.Stragglers { // for the calls that were running
+		time.Sleep(2 * j.Sink)
+		if j.Stragglers { // for the calls that were running
 			time.Sleep(straggle)
 		}
 	}

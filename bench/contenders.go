@@ -46,7 +46,8 @@ func placeRecord(r **kgo.Record) (int, int64)    { return int((*r).Partition), (
 func ours(cfg kqbatch.Config) func(job, *sink) error {
 	return func(j job, s *sink) error {
 		cfg.Topic, cfg.Group, cfg.Offset, cfg.Workers, cfg.Processors, cfg.ChunkSize = j.Topic, j.Group, "first", max(j.Workers, 1), j.Processors, j.Chunk
-		if cfg.MaxRetry, cfg.RetryInterval = kqbatch.RetryForever, int(stuckTime.Seconds()); j.Stuck == "hangs" {
+		cfg.MaxRetry, cfg.RetryInterval = kqbatch.RetryForever, int(stuckTime.Seconds())
+		if j.Stuck == "hangs" {
 			cfg.BatchBy, cfg.ProcessTimeout = kqbatch.PerPartition, stuckTime
 		}
 		if j.Copy { // as the tuning page has it
@@ -76,7 +77,8 @@ func kafkaGoReader(j job, s *sink) error {
 			}
 			batch = append(batch, m)
 		}
-		if cancel(); len(batch) == 0 {
+		cancel()
+		if len(batch) == 0 {
 			continue
 		}
 		write(s, batch, placeMessage)
@@ -127,7 +129,8 @@ func (b saramaBatcher) ConsumeClaim(session sarama.ConsumerGroupSession, claim s
 			if !ok {
 				return nil
 			}
-			if batch = append(batch, m); len(batch) < b.Chunk {
+			batch = append(batch, m)
+			if len(batch) < b.Chunk {
 				continue
 			}
 		case <-timer.C:

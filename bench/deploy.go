@@ -138,7 +138,8 @@ func runDeploys(ctx context.Context, w io.Writer, brokers []string) error {
 		)
 		for i := 1; i+1 < len(marks); i++ {
 			gap, moved := d.between(marks[i], marks[i+1])
-			if longest = max(longest, gap); i%2 == 0 {
+			longest = max(longest, gap)
+			if i%2 == 0 {
 				joins = append(joins, moved)
 			}
 		}

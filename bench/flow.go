@@ -177,7 +177,8 @@ func changingCapacity(ctx context.Context, w io.Writer, brokers []string) error 
 			perSecond, latency := r.between(time.Duration(i)*flowPhase+flowSettle, time.Duration(i+1)*flowPhase)
 			fmt.Fprintf(w, " %.2f at %.2f × |", perSecond*sink.unloaded()/float64(places), latency/sink.unloaded())
 		}
-		if fmt.Fprintln(w); s == adaptive && *chart != "" {
+		fmt.Fprintln(w)
+		if s == adaptive && *chart != "" {
 			if err := drawLimits(limits, *chart); err != nil {
 				return err
 			}

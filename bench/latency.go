@@ -73,7 +73,8 @@ func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 	defer ticks.Stop()
 	for i := range latencyWarm + latencyMessages {
 		value := make([]byte, 100)
-		if <-ticks.C; i >= latencyWarm {
+		<-ticks.C
+		if i >= latencyWarm {
 			binary.BigEndian.PutUint64(value, uint64(time.Since(epoch)))
 		}
 		if err := producer.ProduceSync(ctx, &kgo.Record{Value: value}).FirstErr(); err != nil {
@@ -81,7 +82,8 @@ func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 		}
 	}
 	time.Sleep(time.Second)
-	if stop(); consumers.Wait() != nil || len(delays["ordered"]) != latencyMessages || len(delays["franz-poll"]) != latencyMessages {
+	stop()
+	if consumers.Wait() != nil || len(delays["ordered"]) != latencyMessages || len(delays["franz-poll"]) != latencyMessages {
 		return fmt.Errorf("of %d messages, %d and %d arrived", latencyMessages, len(delays["ordered"]), len(delays["franz-poll"]))
 	}
 	header(w, "Contender", "Median, ms", "p99, ms")

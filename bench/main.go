@@ -49,7 +49,8 @@ func main() {
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -131,7 +132,8 @@ func run(ctx context.Context) error {
 		for round := range *rounds + 1 {
 			into := all
 			if round == 0 { // brings the topic into the page cache
-				if into = (results{}); r.Data.Messages == 0 || r.Sink > 0 || r.Copy {
+				into = (results{})
+				if r.Data.Messages == 0 || r.Sink > 0 || r.Copy {
 					continue
 				}
 			}
@@ -162,7 +164,8 @@ func warmUp(ctx context.Context, brokers []string) error {
 // run runs each contender once. Each round begins with a different one.
 func (r row) run(ctx context.Context, brokers []string, round int, all results) error {
 	j := job{workload: r.workload, Topic: r.Data.topic(), Brokers: brokers, Profile: *profile}
-	if j.Chunk = cmp.Or(j.Chunk, chunkSize); r.RoundTrip > 0 {
+	j.Chunk = cmp.Or(j.Chunk, chunkSize)
+	if r.RoundTrip > 0 {
 		proxy, err := delayProxy(brokers[0], r.RoundTrip)
 		if err != nil {
 			return err

@@ -61,7 +61,8 @@ func (all results) print(w io.Writer, rows []row) {
 			median := func(figure func(sample) float64) float64 { m, _ := all.figures(r.Name, c, figure); return m }
 			perSecond, spread := all.figures(r.Name, c, rate)
 			common := fmt.Sprintf("| %s | %s | %.0f | %.1f %% |", title, c, perSecond, 100*spread)
-			switch title = ""; {
+			title = ""
+			switch {
 			case r.Blocked:
 				fmt.Fprintf(&rest, "| %s | %.0f MiB at its peak; %.0f MiB of live heap, and %.0f in `Stats` |\n", r.Title, median(func(s sample) float64 { return s.PeakRSS })/(1<<20),
 					median(func(s sample) float64 { return s.Heap })/(1<<20), median(func(s sample) float64 { return s.Buffered })/(1<<20))

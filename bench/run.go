@@ -87,7 +87,8 @@ func (j job) committed(ctx context.Context) (share float64, err error) {
 func (j job) end(calls []call) float64 {
 	left := j.due() - j.due()/1000
 	for _, c := range calls {
-		if left -= c.Messages; left <= 0 {
+		left -= c.Messages
+		if left <= 0 {
 			return c.End
 		}
 	}

@@ -66,7 +66,8 @@ func write[M any](s *sink, batch []M, place func(*M) (int, int64)) {
 func try[M any](s *sink, batch []M, place func(*M) (int, int64)) error {
 	start := time.Since(s.epoch)
 	s.mu.Lock()
-	if s.begun++; s.begun == 1 {
+	s.begun++
+	if s.begun == 1 {
 		close(s.first)
 	}
 	pause := s.Sink
@@ -77,7 +78,8 @@ func try[M any](s *sink, batch []M, place func(*M) (int, int64)) error {
 	if s.Blocked {
 		select {}
 	}
-	if time.Sleep(pause); s.Copy {
+	time.Sleep(pause)
+	if s.Copy {
 		if err := copyRows(s.database, len(batch), func(i int) (int, int64) { return place(&batch[i]) }); err != nil {
 			log.Fatal(err)
 		}
@@ -96,7 +98,8 @@ func try[M any](s *sink, batch []M, place func(*M) (int, int64)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.calls = append(s.calls, call{start.Seconds(), time.Since(s.epoch).Seconds(), len(batch)})
-	if s.delivered += len(batch); s.delivered >= s.due() && s.delivered-len(batch) < s.due() {
+	s.delivered += len(batch)
+	if s.delivered >= s.due() && s.delivered-len(batch) < s.due() {
 		close(s.whole)
 	}
 	return nil

@@ -60,7 +60,8 @@ func (t *Telemetry) Observe(consumer *kqbatch.Consumer) (metric.Registration, er
 				metric.WithAttributes(semconv.MessagingDestinationName(p.Topic), partitionID(p.Partition), attribute.String("kqbatch.reason", p.Reason)))
 		}
 		for _, w := range stats.Workers {
-			worker, seconds := metric.WithAttributes(attribute.Int("kqbatch.worker", w.ID)), 0.0
+			worker := metric.WithAttributes(attribute.Int("kqbatch.worker", w.ID))
+			seconds := 0.0
 			if w.Oldest != nil {
 				seconds = w.Oldest.AgeSeconds
 			}

@@ -80,7 +80,8 @@ func (t *Telemetry) Option() kqbatch.Option {
 // attributes names the destination only if there is just one.
 func attributes(group, operation string, topics []string, more ...attribute.KeyValue) []attribute.KeyValue {
 	attrs := append(more, semconv.MessagingSystemNameKafka, semconv.MessagingConsumerGroupName(group), semconv.MessagingOperationName(operation))
-	if topics = slices.Compact(topics); len(topics) == 1 {
+	topics = slices.Compact(topics)
+	if len(topics) == 1 {
 		attrs = append(attrs, semconv.MessagingDestinationName(topics[0]))
 	}
 	return attrs
@@ -94,7 +95,8 @@ func (t *Telemetry) batchStart(ctx context.Context, e kqbatch.BatchStart) contex
 	)
 	for i := range e.Messages {
 		m := &e.Messages[i]
-		if counts[m.Topic]++; counts[m.Topic] == 1 {
+		counts[m.Topic]++
+		if counts[m.Topic] == 1 {
 			topics = append(topics, m.Topic)
 		}
 		if len(m.Headers) == 0 {
@@ -127,7 +129,8 @@ func (t *Telemetry) batchEnd(ctx context.Context, e kqbatch.BatchEnd) {
 		failure = append(failure, semconv.ErrorTypeKey.String("given_up"))
 	}
 	span := trace.SpanFromContext(ctx)
-	if span.SetAttributes(append(failure, attribute.Int("kqbatch.attempts", e.Attempts))...); failure != nil {
+	span.SetAttributes(append(failure, attribute.Int("kqbatch.attempts", e.Attempts))...)
+	if failure != nil {
 		description := ""
 		if e.Err != nil {
 			description = e.Err.Error()

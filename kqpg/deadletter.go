@@ -34,10 +34,13 @@ func (s *Sink) DeadLetter(ctx context.Context, failures []kqbatch.Failure) error
 	return redact(s.once(ctx, entries, func(tx pgx.Tx, t *tables, fresh []entry) error {
 		var batch pgx.Batch
 		for _, e := range fresh {
-			f, m := failures[e.index], msgs[e.index]
-			keys, values := make([][]byte, len(m.Headers)), make([][]byte, len(m.Headers))
+			f := failures[e.index]
+			m := msgs[e.index]
+			keys := make([][]byte, len(m.Headers))
+			values := make([][]byte, len(m.Headers))
 			for i, h := range m.Headers {
-				keys[i], values[i] = append([]byte{}, h.Key...), h.Value
+				keys[i] = append([]byte{}, h.Key...)
+				values[i] = h.Value
 			}
 			// What PostgreSQL cannot hold must not keep the message from being stored.
 			at := pgtype.Timestamptz{Time: m.Time, Valid: !m.Time.IsZero() && m.Time.Year() <= 9999}

@@ -90,7 +90,8 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 			rest = sift(msgs, fresh, each, &failed)
 			return errNamed
 		})
-		if entries = rest; errors.Is(err, errNamed) {
+		entries = rest
+		if errors.Is(err, errNamed) {
 			err = nil
 		}
 	}

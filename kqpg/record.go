@@ -131,7 +131,8 @@ func (a *attempt) leaveOut(ctx context.Context, repeats []entry) error {
 	}
 	a.acknowledged.add(a.view.server, a.view.recorded, repeats)
 	total := a.skipped.Add(int64(len(repeats)))
-	now, last := time.Now().Unix(), a.loggedAt.Load()
+	now := time.Now().Unix()
+	last := a.loggedAt.Load()
 	if now-last >= 10 && a.loggedAt.CompareAndSwap(last, now) {
 		a.log.Warn("kqpg: leaving out messages that are recorded already; that is normal after a crash, and a replay needs Forget",
 			"group", first.Group, "topic", first.Topic, "partition", first.Partition, "offset", first.Offset, "skipped", total)
@@ -143,7 +144,8 @@ func (a *attempt) leaveOut(ctx context.Context, repeats []entry) error {
 // applied again. For a replay, call PauseTopic, Seek, Forget and ResumeTopic, in that order. It
 // leaves the table of dead letters as it is.
 func (s *Sink) Forget(ctx context.Context, group, topic string, partition int, from int64) error {
-	group, topic = strings.TrimSpace(group), strings.TrimSpace(topic)
+	group = strings.TrimSpace(group)
+	topic = strings.TrimSpace(topic)
 	t, err := s.prepare(ctx, group)
 	if err != nil {
 		return err

@@ -62,7 +62,8 @@ func Run(t testing.TB, cfg kqbatch.Config, p kqbatch.BatchProcessor, msgs []kafk
 	if len(cfg.Topics) > 0 {
 		topic = cfg.Topics[0]
 	}
-	cfg.Topic, cfg.Group = strings.TrimSpace(cmp.Or(cfg.Topic, topic)), cmp.Or(cfg.Group, "test")
+	cfg.Topic = strings.TrimSpace(cmp.Or(cfg.Topic, topic))
+	cfg.Group = cmp.Or(cfg.Group, "test")
 	cfg.StopAtEnd = false // it would ask a broker, and every run stops at the end
 	r := &run{processor: p, logs: logsOf(cfg.Topic, msgs)}
 	logger := slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{Level: slog.LevelWarn}))
@@ -102,9 +103,12 @@ func partitionOf(m kafka.Message) record.Partition {
 }
 
 func logsOf(topic string, msgs []kafka.Message) map[record.Partition][]kafka.Message {
-	logs, now := map[record.Partition][]kafka.Message{}, time.Now()
+	logs := map[record.Partition][]kafka.Message{}
+	now := time.Now()
 	for _, m := range msgs {
-		m.Topic, m.Time, m.Offset = cmp.Or(m.Topic, topic), cmp.Or(m.Time, now), max(m.Offset, 0)
+		m.Topic = cmp.Or(m.Topic, topic)
+		m.Time = cmp.Or(m.Time, now)
+		m.Offset = max(m.Offset, 0)
 		log := logs[partitionOf(m)]
 		if len(log) > 0 {
 			m.Offset = max(m.Offset, log[len(log)-1].Offset+1)
@@ -137,13 +141,16 @@ func (r *run) watch(consumer *kqbatch.Consumer, cfg kqbatch.Config, messages int
 	for since := time.Now(); len(ended) == 0; time.Sleep(200 * time.Microsecond) {
 		stats := consumer.Stats()
 		r.mu.Lock()
-		pauses, lastErr := r.pauses, r.lastErr
+		pauses := r.pauses
+		lastErr := r.lastErr
 		r.mu.Unlock()
 		switch idle := time.Since(since); {
 		case stats.Totals.Messages >= int64(messages) && stats.Totals.Rebalances > 0:
 			return nil
 		case stats.Totals.Messages > settled:
-			settled, pausesBefore, since = stats.Totals.Messages, pauses, time.Now()
+			settled = stats.Totals.Messages
+			pausesBefore = pauses
+			since = time.Now()
 		case idle > shortPatience && pauses-pausesBefore > futileRetries+retries, idle > longPatience+time.Duration(retries+1)*cfg.ProcessTimeout:
 			cause := fmt.Sprintf("%d retries have settled none, and the last error was: %v", pauses-pausesBefore, lastErr)
 			if pauses == pausesBefore {
@@ -165,7 +172,9 @@ func (r *run) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	copies := slices.Clone(msgs)
 	for i := range copies {
 		m := &copies[i]
-		m.Key, m.Value, m.Headers = bytes.Clone(m.Key), bytes.Clone(m.Value), slices.Clone(m.Headers)
+		m.Key = bytes.Clone(m.Key)
+		m.Value = bytes.Clone(m.Value)
+		m.Headers = slices.Clone(m.Headers)
 		for j := range m.Headers {
 			m.Headers[j].Value = bytes.Clone(m.Headers[j].Value)
 		}
@@ -190,7 +199,8 @@ func (r *run) Member(id, workers int) standin.Member {
 func (r *run) Pause(attempt int, err error) time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.pauses, r.lastErr = r.pauses+1, err
+	r.pauses++
+	r.lastErr = err
 	return time.Duration(min(attempt/futileRetries, 5)) * time.Millisecond
 }
 

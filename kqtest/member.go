@@ -41,7 +41,8 @@ func (m *member) Demand(demands []source.Demand) {
 			continue
 		}
 		block := record.BlockOf(d.Partition, d.From, log[i:])
-		block.Stream, m.streams[d.Partition] = d.Stream, d.Stream
+		block.Stream = d.Stream
+		m.streams[d.Partition] = d.Stream
 		m.sending.Go(func() {
 			select {
 			case m.blocks <- block:

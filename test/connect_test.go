@@ -47,7 +47,8 @@ func TestAnUnreachableBrokerIsLoggedOnceAndRetried(t *testing.T) {
 		up    atomic.Bool
 	)
 	m, got := w.untapped(kqbatch.KafkaConfig{Brokers: w.Addrs, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-		if dials.Add(1); !up.Load() {
+		dials.Add(1)
+		if !up.Load() {
 			return nil, &net.OpError{Op: "dial", Net: network, Err: os.ErrDeadlineExceeded}
 		}
 		return new(net.Dialer).DialContext(ctx, network, address)

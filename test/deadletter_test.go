@@ -124,7 +124,8 @@ func TestADeadLetterThatFailsAgainKeepsItsFirstAndNewestHeaders(t *testing.T) {
 		m := w.condemn(fmt.Errorf("round %d", round), next)
 		w.caughtUp()
 		m.stop()
-		if w.cfg.Topic = next; round < 4 {
+		w.cfg.Topic = next
+		if round < 4 {
 			w.expect(w.Read(next)...)
 		}
 	}

@@ -115,7 +115,8 @@ func TestAPanickingHandlerStillSettles(t *testing.T) {
 	w := newWorld(t, 1)
 	w.produce(0, 10)
 	w.start(fail, kqbatch.WithErrorHandler(func(_ context.Context, m kafka.Message, _ error) {
-		if w.settle(m); m.Offset%2 == 0 {
+		w.settle(m)
+		if m.Offset%2 == 0 {
 			runtime.Goexit()
 		}
 		panic("in the handler")

@@ -164,7 +164,8 @@ func TestAdaptiveProbesAnOutageWithOneCallAndRecovers(t *testing.T) {
 		calls.add(1)
 		defer calls.add(-1)
 		time.Sleep(10 * time.Millisecond)
-		if besides.add(calls.current()); down.Load() {
+		besides.add(calls.current())
+		if down.Load() {
 			return errSink
 		}
 		return nil

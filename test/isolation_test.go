@@ -68,7 +68,8 @@ func TestAStuckPartitionHoldsOnlyItself(t *testing.T) {
 			stuck := func(m kafka.Message) bool { return m.Partition == 5 && mended.Err() == nil }
 			began := time.Now()
 			m := w.start(func(ctx context.Context, msgs batch) error {
-				switch time.Sleep(5 * time.Millisecond); {
+				time.Sleep(5 * time.Millisecond)
+				switch {
 				case !slices.ContainsFunc(msgs, stuck):
 				case how == "hanging":
 					<-mended.Done()

@@ -130,7 +130,8 @@ func TestHooksSeeEachEventAndTheirPanicsHarmNothing(t *testing.T) {
 	m = w.consumer(func(ctx context.Context, msgs batch) error {
 		assert.Equal(t, "span", ctx.Value(contextKey{}))
 		assert.NoError(t, ctx.Err())
-		if assert.EqualValues(t, 9, msgs[9].Offset); calls.Add(1) == 1 {
+		assert.EqualValues(t, 9, msgs[9].Offset)
+		if calls.Add(1) == 1 {
 			return errSink
 		}
 		return nil

@@ -35,7 +35,8 @@ func TestOrderingKeepsLanesInOrderWithFullBatches(t *testing.T) {
 			w.start(func(context.Context, batch) error {
 				running.add(1)
 				defer running.add(-1)
-				if time.Sleep(rand.N(5 * time.Millisecond)); rand.N(10) == 0 {
+				time.Sleep(rand.N(5 * time.Millisecond))
+				if rand.N(10) == 0 {
 					return errSink
 				}
 				batches.Add(1)

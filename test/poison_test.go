@@ -118,7 +118,8 @@ func TestAMessageThatWasNotAttemptedRunsAgainAtNoCost(t *testing.T) {
 // poisoned fails any batch that has one of the offsets, and names none.
 func poisoned(calls *atomic.Int32, err error, bad ...int64) process {
 	return func(_ context.Context, msgs batch) error {
-		if calls.Add(1); slices.ContainsFunc(msgs, func(m kafka.Message) bool { return slices.Contains(bad, m.Offset) }) {
+		calls.Add(1)
+		if slices.ContainsFunc(msgs, func(m kafka.Message) bool { return slices.Contains(bad, m.Offset) }) {
 			return err
 		}
 		return nil
@@ -155,7 +156,8 @@ func TestABrokenSchemaStallsInsteadOfFillingTheDeadLetters(t *testing.T) {
 		failed list[kqbatch.Failure]
 	)
 	w.start(func(_ context.Context, msgs batch) error {
-		if calls.add(len(msgs)); !mended.Load() {
+		calls.add(len(msgs))
+		if !mended.Load() {
 			return errPoison
 		}
 		return nil

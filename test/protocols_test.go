@@ -37,7 +37,8 @@ func inProtocols(t *testing.T, partitions int, test func(*testing.T, *world), na
 }
 
 func (w *world) use(protocol kqbatch.Rebalance) {
-	if w.cfg.Rebalance = protocol; protocol == kqbatch.ServerSide && rig.Real() && rig.KafkaVersion < "4" {
+	w.cfg.Rebalance = protocol
+	if protocol == kqbatch.ServerSide && rig.Real() && rig.KafkaVersion < "4" {
 		w.t.Skip("ServerSide needs Kafka 4")
 	}
 }
@@ -108,7 +109,8 @@ func TestAMixedBatchInAPartialDrain(t *testing.T) {
 	for name, completes := range map[string]bool{"that completes": true, "that runs out of time": false} {
 		t.Run(name, func(t *testing.T) {
 			inProtocols(t, 2, func(t *testing.T, w *world) {
-				if w.rules.Graceful = true; !completes {
+				w.rules.Graceful = true
+				if !completes {
 					w.cfg.DrainTimeout = 100 * time.Millisecond
 				}
 				w.produce(0, 5)
@@ -123,7 +125,8 @@ func TestAMixedBatchInAPartialDrain(t *testing.T) {
 				}, kqbatch.WithFlushInterval(time.Hour))
 				w.until("it runs", func() bool { return calls.len() == 1 })
 				b := w.start(succeed)
-				if w.logged("draining partitions that move"); completes {
+				w.logged("draining partitions that move")
+				if completes {
 					release()
 				}
 				b.owns(1)

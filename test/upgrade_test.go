@@ -40,7 +40,8 @@ func TestALiveGroupRollsFromTheLastReleaseAndBack(t *testing.T) {
 			t.Cleanup(farm.Close)
 			var members [2]*proc.Process
 			start := func(slot int, binary string) {
-				if farm.Binary = binary; static {
+				farm.Binary = binary
+				if static {
 					w.cfg.InstanceID = fmt.Sprint("pod-", slot)
 				}
 				members[slot], err = farm.Start(w.cfg, sink.Plan{Latency: 20 * time.Millisecond, Stragglers: 0.02, Straggle: 500 * time.Millisecond})

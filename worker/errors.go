@@ -202,7 +202,8 @@ func named(err error, wrapped bool) (failures []namedError, only bool) {
 			if !ok {
 				return nil, false
 			}
-			failures, only = append(failures, inner...), true
+			failures = append(failures, inner...)
+			only = true
 		}
 	}
 	return failures, only
@@ -253,7 +254,8 @@ func probed(err error) error {
 		for _, f := range failures {
 			_ = f.err.Error()
 		}
-		_, _ = IsPermanent(err), err.Error()
+		_ = IsPermanent(err)
+		_ = err.Error()
 	}
 	return err
 }

@@ -42,13 +42,16 @@ func (t *task) throttle(res *core.Result, attempt int) {
 	usual := false
 	for _, f := range append([]core.Fault{res.Fault}, res.Each...) {
 		if asked, ok := errors.AsType[*throttled](f.Err); ok && f.Throttled {
-			cause, res.Hold, usual = f.Err, max(res.Hold, asked.hold), usual || asked.hold <= 0
+			cause = f.Err
+			res.Hold = max(res.Hold, asked.hold)
+			usual = usual || asked.hold <= 0
 		}
 	}
 	if cause == nil {
 		return
 	}
-	switch res.Throttled = true; {
+	res.Throttled = true
+	switch {
 	case t.cfg.NoHolds:
 		res.Hold = t.pause(attempt, cause)
 	case usual:

@@ -80,7 +80,11 @@ func (l *loop) join() (err error) {
 	)
 	l.spawn(func() event {
 		joined, joinErr := l.member.Join(l.stop)
-		return func(time.Time) { src, err, answered = joined, joinErr, true }
+		return func(time.Time) {
+			src = joined
+			err = joinErr
+			answered = true
+		}
 	})
 	for !answered {
 		l.step(l.receive(<-l.events))
@@ -89,7 +93,11 @@ func (l *loop) join() (err error) {
 		return err
 	}
 	first := src.First()
-	l.src, l.starts, l.revoked, l.stopping, l.over = src, nil, false, false, nil
+	l.src = src
+	l.starts = nil
+	l.revoked = false
+	l.stopping = false
+	l.over = nil
 	l.commits, l.cancelCommits = context.WithCancel(l.work)
 	l.setState(stateConsuming)
 	l.enter(first.Generation)
@@ -102,7 +110,8 @@ func (l *loop) enter(generation int32) {
 	l.origin = Origin{l.cfg.Name, l.cfg.Group, l.id, generation}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.generation, l.joins = generation, l.joins+1
+	l.generation = generation
+	l.joins++
 }
 
 // change applies a change within a session. One that is ending starts nothing.
@@ -152,10 +161,12 @@ func (l *loop) open(starts []source.Start) {
 
 // wait returns the session's next event, or nil if it is one that step looks for itself.
 func (l *loop) wait() event {
-	if l.waits++; l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
+	l.waits++
+	if l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
 		return l.receive(<-l.events)
 	}
-	stopped, revoked := l.stop.Done(), l.src.Revoked()
+	stopped := l.stop.Done()
+	revoked := l.src.Revoked()
 	if l.stopping {
 		stopped = nil
 	}
@@ -227,7 +238,8 @@ func (l *loop) steerCore(now time.Time) {
 		l.core.Lose()
 		return
 	case !l.revoked && closed(l.src.Revoked()):
-		l.revoked, l.state = true, stateDraining
+		l.revoked = true
+		l.state = stateDraining
 		partitions := make([]record.Partition, len(l.starts))
 		for i, start := range l.starts {
 			partitions[i] = start.Partition
@@ -235,13 +247,16 @@ func (l *loop) steerCore(now time.Time) {
 		l.core.Revoke(now, partitions)
 	}
 	if l.stop.Err() != nil {
-		l.stopping, l.state = true, stateDraining
+		l.stopping = true
+		l.state = stateDraining
 		l.core.Stop(now, l.cutoff, l.deadline)
 	}
 }
 
 func (l *loop) commit(positions []source.Position, news bool, now time.Time) {
-	src, ctx, origin := l.src, l.commits, l.origin
+	src := l.src
+	ctx := l.commits
+	origin := l.origin
 	l.committing = true
 	l.spawn(func() event {
 		results := src.Commit(ctx, positions)

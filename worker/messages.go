@@ -47,7 +47,8 @@ func (w *Worker) lasting(runs []core.Run) []kafka.Message {
 	}
 	for i := range msgs {
 		m := &msgs[i]
-		m.Key, m.Value = bytes.Clone(m.Key), bytes.Clone(m.Value)
+		m.Key = bytes.Clone(m.Key)
+		m.Value = bytes.Clone(m.Value)
 		for j := range m.Headers {
 			m.Headers[j].Value = bytes.Clone(m.Headers[j].Value)
 		}

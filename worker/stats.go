@@ -130,10 +130,13 @@ func (w *Worker) AddStats(stats *Stats) {
 	for _, l := range s.Leases {
 		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, Paused: l.Suspended, LogEnd: -1, Lag: -1}
 		fetching, ok := s.Partitions[l.Partition]
-		if ps.LastError = firstText(fetching.Fetch.Err); ok && fetching.End >= 0 {
-			ps.LogEnd, ps.Lag = fetching.End, max(fetching.End-l.Committed, 0)
+		ps.LastError = firstText(fetching.Fetch.Err)
+		if ok && fetching.End >= 0 {
+			ps.LogEnd = fetching.End
+			ps.Lag = max(fetching.End-l.Committed, 0)
 		}
-		stats.Partitions, commitErr = append(stats.Partitions, ps), cmp.Or(commitErr, l.Commit.Err)
+		stats.Partitions = append(stats.Partitions, ps)
+		commitErr = cmp.Or(commitErr, l.Commit.Err)
 		if h := l.Held; h != nil {
 			hold(l.Partition, h.Offset, string(h.Cause), source.Fault{Err: h.Err, Since: h.Since})
 		} else if fetching.Fetch.Err != nil && time.Since(fetching.Fetch.Since) >= faultGrace {

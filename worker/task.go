@@ -55,7 +55,8 @@ func (l *loop) startTasks(ready *core.Ready) {
 	}
 	for _, end := range ready.Ends {
 		t := l.task(end.Batch)
-		if delete(l.tasks, end.Batch); end.CutShort || len(l.cfg.Hooks) > 0 {
+		delete(l.tasks, end.Batch)
+		if end.CutShort || len(l.cfg.Hooks) > 0 {
 			l.spawn(func() event { return t.end(end) })
 		}
 	}
@@ -113,7 +114,8 @@ func (t *task) call(call core.Call, tray *tray) {
 		}
 		return nil
 	}, func(out outcome) {
-		if tray.takeBack(); out.panicked {
+		tray.takeBack()
+		if out.panicked {
 			t.root.Pushes.Forget()
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
 			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
@@ -132,7 +134,8 @@ func (t *task) call(call core.Call, tray *tray) {
 // halt stops the consumer if err is Fatal, and is not the result of a cancelled step.
 func (t *task) halt(err error) bool {
 	_, isFatal := errors.AsType[*fatal](err)
-	if isFatal = isFatal && t.ctx.Err() == nil; isFatal {
+	isFatal = isFatal && t.ctx.Err() == nil
+	if isFatal {
 		t.cfg.Gate.Halt()
 		t.cfg.Halt(err)
 	}
@@ -211,12 +214,14 @@ func faultOf(err error) core.Fault {
 }
 
 func (w *Worker) backoff(b core.Backoff) event {
-	what, cause := "a batch failed and will be retried", b.Err
+	what := "a batch failed and will be retried"
+	cause := b.Err
 	switch {
 	case b.DeadLetters:
 		what = "cannot store dead letters; the commit waits for them"
 	case b.Unhandled != nil:
-		what, cause = "a failed message holds its partition", b.Unhandled
+		what = "a failed message holds its partition"
+		cause = b.Unhandled
 	}
 	w.log.Retrying(what, cause, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
 	pause := w.pause(b.Attempt, b.Err)

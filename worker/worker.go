@@ -82,7 +82,8 @@ func (w *Worker) Run(stop, work context.Context, drained func(error), leave func
 	leaving.Add(1)
 	go func() {
 		defer leaving.Done()
-		if drained(err); l.src != nil {
+		drained(err)
+		if l.src != nil {
 			l.src.Close()
 		}
 		w.setState(stateStopped)
@@ -99,7 +100,8 @@ func (w *Worker) Run(stop, work context.Context, drained func(error), leave func
 func (w *Worker) StopBy(deadline time.Time) {
 	w.steer(func() {
 		if reserve := min(max(time.Until(deadline)/5, 0), maxReserve); w.deadline.IsZero() || deadline.Before(w.deadline) {
-			w.cutoff, w.deadline = deadline.Add(-reserve), deadline.Add(-reserve/2)
+			w.cutoff = deadline.Add(-reserve)
+			w.deadline = deadline.Add(-reserve / 2)
 		}
 	})
 }
@@ -147,7 +149,8 @@ func (w *Worker) unclean(r *core.Released) error {
 	default:
 		err := errors.Join(fmt.Errorf("the last commit of %d partitions was not acknowledged", r.Uncommitted), r.CommitErr)
 		w.log.Error("settled messages will be delivered again", "error", err)
-		if errs = append(errs, err); r.Late {
+		errs = append(errs, err)
+		if r.Late {
 			errs = append(errs, context.DeadlineExceeded)
 		}
 	}

@@ -47,7 +47,8 @@ func charge(ctx context.Context, tx pgx.Tx, msgs []kafka.Message) error {
 		if err != nil || len(m.Key) == 0 || len(m.Key) > 256 {
 			failed.Add(m, kqbatch.Permanent(errors.New("want an account of 1 to 256 bytes as the key, and a whole number as the value")))
 		}
-		accounts, amounts = append(accounts, m.Key), append(amounts, cents)
+		accounts = append(accounts, m.Key)
+		amounts = append(amounts, cents)
 	}
 	if err := failed.Err(); err != nil {
 		return err // kqpg calls again with the others
@@ -59,7 +60,8 @@ func charge(ctx context.Context, tx pgx.Tx, msgs []kafka.Message) error {
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, func(sink *kqpg.Sink, _ *pgxpool.Pool) kqbatch.BatchProcessor { return sink })
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal(err)
 	}
 }

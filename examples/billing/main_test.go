@@ -169,7 +169,8 @@ func weather(t *testing.T, as, ordering string, synchronous bool) (want, got boo
 			for i := range records {
 				account, cents := dice.IntN(5000), 1+dice.Int64N(1000)
 				r := &kgo.Record{Topic: s.topic, Partition: int32(account % partitions), Key: fmt.Append(nil, account), Value: fmt.Append(nil, cents)}
-				if records[i] = r; dice.IntN(2000) == 0 {
+				records[i] = r
+				if dice.IntN(2000) == 0 {
 					r.Value, want.dead = []byte("free"), want.dead+1
 				} else {
 					want.balances[string(r.Key)] += cents

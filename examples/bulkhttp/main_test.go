@@ -34,7 +34,8 @@ func (a *api) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	var items []item
-	if a.requests = append(a.requests, time.Now()); len(a.requests) == 1 || json.NewDecoder(r.Body).Decode(&items) != nil {
+	a.requests = append(a.requests, time.Now())
+	if len(a.requests) == 1 || json.NewDecoder(r.Body).Decode(&items) != nil {
 		w.Header().Set("Retry-After", "1")
 		w.WriteHeader(http.StatusTooManyRequests)
 		return

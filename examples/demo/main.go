@@ -40,7 +40,8 @@ func main() {
 	log.SetFlags(0)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx, os.Stdout, *brokers, *messages)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal(err)
 	}
 }
@@ -80,7 +81,8 @@ func run(ctx context.Context, out io.Writer, brokers string, messages int) error
 	if err != nil {
 		return err
 	}
-	cfg.OrderedCommit, cfg.Processors = true, processors
+	cfg.OrderedCommit = true
+	cfg.Processors = processors
 	ordered, err := drain(ctx, out, k, cfg, "ordered", messages)
 	if err != nil {
 		return err
@@ -110,7 +112,8 @@ func (s *sink) ProcessBatch(_ context.Context, msgs []kafka.Message) error {
 	time.Sleep(sinkTime)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.last = time.Now(); s.first.IsZero() || began.Before(s.first) {
+	s.last = time.Now()
+	if s.first.IsZero() || began.Before(s.first) {
 		s.first = began
 	}
 	for _, m := range msgs {
@@ -118,7 +121,8 @@ func (s *sink) ProcessBatch(_ context.Context, msgs []kafka.Message) error {
 		if err != nil {
 			return err
 		}
-		if s.seen[n]++; s.seen[n] == 1 {
+		s.seen[n]++
+		if s.seen[n] == 1 {
 			s.distinct++
 		}
 	}
@@ -142,7 +146,8 @@ func drain(ctx context.Context, out io.Writer, k *kqbatch.Kafka, cfg kqbatch.Con
 		return 0, err
 	}
 
-	lost, repeated := messages-s.distinct, 0
+	lost := messages - s.distinct
+	repeated := 0
 	for _, times := range s.seen {
 		repeated += max(times-1, 0)
 	}
@@ -167,7 +172,8 @@ func terminal(out io.Writer) io.Writer {
 func watch(ctx context.Context, out io.Writer, consumer *kqbatch.Consumer, mode string, end int64) error {
 	for committed, moved := int64(0), time.Now(); committed < end; time.Sleep(100 * time.Millisecond) {
 		if partitions := consumer.Stats().Partitions; len(partitions) > 0 && partitions[0].Committed > committed {
-			committed, moved = partitions[0].Committed, time.Now()
+			committed = partitions[0].Committed
+			moved = time.Now()
 			fmt.Fprintf(out, "\r%-8s [%-30s] %3d%%", mode, strings.Repeat("#", int(min(30*committed/end, 30))), 100*committed/end)
 		}
 		if ctx.Err() != nil || time.Since(moved) > 20*time.Second {

@@ -164,7 +164,8 @@ func TestTheTableEqualsASerialReplayAfterKillsAndADatabaseCrash(t *testing.T) {
 	}
 	for round := range 3 {
 		kill := start()
-		if progresses(); round == 1 {
+		progresses()
+		if round == 1 {
 			require.NoError(t, db.Crash())
 			time.Sleep(2 * time.Second)
 			require.NoError(t, db.Start())

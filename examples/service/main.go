@@ -80,9 +80,15 @@ func run(ctx context.Context, log *slog.Logger, write kqbatch.ProcessorFunc) err
 	consumer := consume(s.consumer, write)
 	redrive := func(ctx context.Context) error { // its group remembers which letters are done
 		cfg := s.consumer
-		cfg.Topic, cfg.Topics, cfg.TopicPattern = s.consumer.DeadLetterTopic, nil, ""
+		cfg.Topic = s.consumer.DeadLetterTopic
+		cfg.Topics = nil
+		cfg.TopicPattern = ""
 		cfg.DeadLetterTopic += ".again"
-		cfg.Group, cfg.InstanceID, cfg.Offset, cfg.Workers, cfg.StopAtEnd = cfg.Group+".redrive", "", "first", 1, true
+		cfg.Group = cfg.Group + ".redrive"
+		cfg.InstanceID = ""
+		cfg.Offset = "first"
+		cfg.Workers = 1
+		cfg.StopAtEnd = true
 		return consume(cfg, kqbatch.Redrive(write, s.consumer.Group)).Run(ctx)
 	}
 	gauges, err := telemetry.Observe(consumer)

@@ -40,7 +40,8 @@ func controls(consumer *kqbatch.Consumer, redrive func(context.Context) error) h
 }
 
 func place(r *http.Request) (topic string, partitions []int, err error) {
-	if topic = r.FormValue("topic"); topic == "" {
+	topic = r.FormValue("topic")
+	if topic == "" {
 		return "", nil, errors.New("want a topic")
 	}
 	for _, text := range r.Form["partition"] {

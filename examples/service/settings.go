@@ -69,14 +69,16 @@ func tlsFromEnv() (*tls.Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("KAFKA_CA_FILE: %w", err)
 	}
-	if cfg.RootCAs = x509.NewCertPool(); !cfg.RootCAs.AppendCertsFromPEM(pem) {
+	cfg.RootCAs = x509.NewCertPool()
+	if !cfg.RootCAs.AppendCertsFromPEM(pem) {
 		return nil, fmt.Errorf("KAFKA_CA_FILE: %s has no PEM certificate", caFile)
 	}
 	return cfg, nil
 }
 
 func saslFromEnv() (sasl.Mechanism, error) {
-	user, password := env("KAFKA_USERNAME"), os.Getenv("KAFKA_PASSWORD")
+	user := env("KAFKA_USERNAME")
+	password := os.Getenv("KAFKA_PASSWORD")
 	mechanism := strings.ReplaceAll(strings.ToUpper(env("KAFKA_SASL")), "_", "-")
 	algorithm, isSCRAM := map[string]scram.Algorithm{"SCRAM-SHA-256": scram.SHA256, "SCRAM-SHA-512": scram.SHA512}[mechanism]
 	switch {

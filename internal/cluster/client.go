@@ -146,7 +146,8 @@ func do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T
 		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout+lane.transfer)
 		defer cancel()
 		var answer kmsg.Response
-		if answer, err = broker.Request(bounded, call.Request); err == nil {
+		answer, err = broker.Request(bounded, call.Request)
+		if err == nil {
 			return answer.(T), address, nil
 		}
 	}
@@ -162,7 +163,8 @@ func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) 
 	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if address = c.addresses[broker]; broker == AnyBroker {
+	address = c.addresses[broker]
+	if broker == AnyBroker {
 		address = c.source.address
 	}
 	switch r := (route{l, address}); {

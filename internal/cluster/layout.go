@@ -39,7 +39,8 @@ func (t Topic) Replaces(id record.TopicID) bool {
 
 // Leader returns the leader of p, or NoLeader and the reason.
 func (l Layout) Leader(p record.Partition) (Leader, error) {
-	topic, none := l[p.Topic], Leader{NoLeader, record.NoEpoch}
+	topic := l[p.Topic]
+	none := Leader{NoLeader, record.NoEpoch}
 	if topic.Err != nil {
 		return none, topic.Err
 	}
@@ -69,7 +70,8 @@ func (c *Client) Known() Layout {
 // Layout returns the layout of the client's topics, no older than maxAge.
 func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, error) {
 	c.mu.Lock()
-	layout, age := c.layout, time.Since(c.layoutAt)
+	layout := c.layout
+	age := time.Since(c.layoutAt)
 	c.mu.Unlock()
 	if age < maxAge {
 		return layout, nil
@@ -145,7 +147,8 @@ func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*
 }
 
 func (c *Client) describe(ctx context.Context, topics []string) (_ Layout, from string, _ error) {
-	layout, request := Layout{}, &kmsg.MetadataRequest{}
+	layout := Layout{}
+	request := &kmsg.MetadataRequest{}
 	if len(topics) == 0 {
 		return layout, "", nil // the request would be for every topic
 	}

@@ -39,7 +39,8 @@ type Offset struct {
 // in Unix milliseconds on, if they have any. It makes one request to each leader at once.
 // With stable, the end is where the oldest open transaction began.
 func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition, which int64, stable bool) (map[record.Partition]Offset, Failures) {
-	offsets, failures := map[record.Partition]Offset{}, Failures{}
+	offsets := map[record.Partition]Offset{}
+	failures := Failures{}
 	if len(partitions) == 0 {
 		return offsets, failures
 	}
@@ -65,7 +66,8 @@ func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition,
 			response, err := Do[*kmsg.ListOffsetsResponse](ctx, c.Lane, Call{Broker: leader, Request: listing(partitions, which, stable)})
 			mu.Lock()
 			defer mu.Unlock()
-			if failures.Add(cmp.Or[error](err, kafka.OffsetNotAvailable), partitions...); err != nil {
+			failures.Add(cmp.Or[error](err, kafka.OffsetNotAvailable), partitions...)
+			if err != nil {
 				return
 			}
 			for _, t := range response.Topics {

@@ -23,7 +23,8 @@ func (l Layout) Names() []string {
 // names returns the topics to describe.
 func (c *Client) names(ctx context.Context) ([]string, error) {
 	c.mu.Lock()
-	matched, fresh := c.matched, time.Since(c.listedAt) < listPeriod
+	matched := c.matched
+	fresh := time.Since(c.listedAt) < listPeriod
 	c.mu.Unlock()
 	if c.match == nil || fresh {
 		return slices.Concat(c.topics, matched), nil
@@ -42,7 +43,8 @@ func (c *Client) names(ctx context.Context) ([]string, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !asked.Before(c.listedAt) {
-		c.matched, c.listedAt = matched, asked
+		c.matched = matched
+		c.listedAt = asked
 	}
 	return slices.Concat(c.topics, c.matched), nil
 }

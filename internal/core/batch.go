@@ -129,11 +129,15 @@ func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
 	runs := joined(taken.Items)
 	n := Count(runs)
 	if b.runs == nil {
-		b.runs, b.parts, b.Extents, b.provenance = slices.Clip(runs), b.onePart[:0], b.oneExtent[:0], b.oneProvenance[:0]
+		b.runs = slices.Clip(runs)
+		b.parts = b.onePart[:0]
+		b.Extents = b.oneExtent[:0]
+		b.provenance = b.oneProvenance[:0]
 	} else {
 		b.runs = append(b.runs, runs...)
 	}
-	b.parts, b.Size = append(b.parts, part{lease: l, taken: taken, left: n}), b.Size+n
+	b.parts = append(b.parts, part{lease: l, taken: taken, left: n})
+	b.Size += n
 	b.Extents = append(b.Extents, Extent{l.id, runs[0].first(), runs[len(runs)-1].last()})
 	b.provenance = append(b.provenance, provenanceOf(l, runs))
 	l.lanes.batches++
@@ -194,12 +198,16 @@ func (c *Core) change(b *Batch, f func()) {
 
 func (c *Core) tally(b *Batch, by int) {
 	running := by * count(b.hasProcessor())
-	c.busy, c.stale = c.busy+running, c.stale+running*count(b.cancelled)
+	c.busy += running
+	c.stale += running * count(b.cancelled)
 	for _, p := range b.parts {
 		if l := p.lease; p.live() {
-			l.active, l.running, l.troubles = l.active+by, l.running+running, l.troubles+by*count(b.err != nil)
+			l.active += by
+			l.running += running
+			l.troubles = l.troubles + by*count(b.err != nil)
 			l.lanes.hung += running * count(b.overdue || b.cancelled)
-			if c.stir(l); l.ended && c.byID[l.id] != nil { // which has the same lanes
+			c.stir(l)
+			if l.ended && c.byID[l.id] != nil { // which has the same lanes
 				c.stir(c.byID[l.id])
 			}
 		}
@@ -207,7 +215,9 @@ func (c *Core) tally(b *Batch, by int) {
 }
 
 func (c *Core) take(now time.Time, b *Batch, s state) {
-	b.state, b.since, b.cancelled = s, now, false
+	b.state = s
+	b.since = now
+	b.cancelled = false
 	b.excuse(now, s == limiting)
 	c.steps++
 	for _, p := range b.parts {
@@ -256,11 +266,14 @@ func (c *Core) GaveUp(now time.Time, b *Batch, settled []int, err error) {
 	c.change(b, func() {
 		if !b.cancelled {
 			for _, i := range settled {
-				b.runs, b.giveUp[i] = append(b.runs, b.giveUp[i].Run), item{}
+				b.runs = append(b.runs, b.giveUp[i].Run)
+				b.giveUp[i] = item{}
 			}
 			b.giveUp = slices.DeleteFunc(b.giveUp, func(it item) bool { return it.block == nil })
-			b.givenUp, c.totals.Failed = b.givenUp+len(settled), c.totals.Failed+int64(len(settled))
-			if b.refusals++; len(b.giveUp) == 0 {
+			b.givenUp += len(settled)
+			c.totals.Failed += int64(len(settled))
+			b.refusals++
+			if len(b.giveUp) == 0 {
 				b.refusals = 0
 			} else {
 				b.err = err
@@ -279,13 +292,17 @@ func (c *Core) Rest(now time.Time, b *Batch, pause time.Duration) {
 
 func (c *Core) rest(b *Batch, until time.Time) {
 	c.convict(b)
-	b.state, b.restUntil, c.resting = resting, until, append(c.resting, b)
+	b.state = resting
+	b.restUntil = until
+	c.resting = append(c.resting, b)
 }
 
 // proceed moves b on from a step that is over. b.runs has what the step settled.
 func (c *Core) proceed(now time.Time, b *Batch) {
-	b.overdue, b.pass = false, flow.Pass{}
-	if c.prune(b); len(b.pieces)+len(b.giveUp) == 0 {
+	b.overdue = false
+	b.pass = flow.Pass{}
+	c.prune(b)
+	if len(b.pieces)+len(b.giveUp) == 0 {
 		c.conclude(b)
 		return
 	}
@@ -315,7 +332,8 @@ func (b *Batch) unhandled() *Unhandled {
 // conclude ends a batch that has no step left.
 func (c *Core) conclude(b *Batch) {
 	c.ready.Ends = append(c.ready.Ends, End{b, b.givenUp, b.attempts, b.cutShort, b.err})
-	if b.state = ending; !c.cfg.AwaitEnd {
+	b.state = ending
+	if !c.cfg.AwaitEnd {
 		c.retire(b)
 	}
 }
@@ -325,7 +343,8 @@ func (c *Core) Ended(b *Batch) { c.change(b, func() { c.retire(b) }) }
 
 func (c *Core) retire(b *Batch) {
 	c.settle(b, b.runs)
-	b.runs, b.state = nil, over
+	b.runs = nil
+	b.state = over
 	c.setAside(b)
 	for _, p := range b.parts {
 		if b.perLane == nil {
@@ -356,7 +375,8 @@ func (c *Core) itemize(b *Batch) {
 			b.perLane[c.laneOf(m)]++
 		}
 	}
-	b.runs, b.pieces = nil, [][]item{items}
+	b.runs = nil
+	b.pieces = [][]item{items}
 }
 
 func (c *Core) laneOf(m Run) laneID { return laneID{m.block.lease, c.lane(m)} }
@@ -366,9 +386,11 @@ func (c *Core) laneOf(m Run) laneID { return laneID{m.block.lease, c.lane(m)} }
 func (c *Core) detach(b *Batch, r Run) {
 	l := r.block.lease
 	b.part(l).left -= r.Len()
-	if c.free(r); b.perLane != nil {
+	c.free(r)
+	if b.perLane != nil {
 		id := c.laneOf(r)
-		if b.perLane[id]--; b.perLane[id] == 0 {
+		b.perLane[id]--
+		if b.perLane[id] == 0 {
 			l.lanes.Free(id.lane)
 		}
 	}

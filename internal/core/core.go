@@ -152,7 +152,8 @@ func (c *Core) Advance(now time.Time) *Ready {
 	}
 
 	spent := c.last
-	c.last, c.ready = c.ready, Ready{Demands: spent.Demands[:0], Calls: emptied(spent.Calls), Ends: emptied(spent.Ends), Freed: emptied(spent.Freed)}
+	c.last = c.ready
+	c.ready = Ready{Demands: spent.Demands[:0], Calls: emptied(spent.Calls), Ends: emptied(spent.Ends), Freed: emptied(spent.Freed)}
 	return &c.last
 }
 

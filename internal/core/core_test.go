@@ -57,7 +57,8 @@ func (w *world) play(choice uint32) {
 	partition := which % len(w.Logs)
 	switch {
 	case what < 17:
-		if w.open(partition); w.tenures[partition].demand.Wanted {
+		w.open(partition)
+		if w.tenures[partition].demand.Wanted {
 			w.fetch(partition, 1+int(bits%9))
 		}
 	case what < 45 && len(w.steps) > 0:
@@ -199,7 +200,8 @@ func TestAFailingHalfOfABisectedBatchHoldsOnlyItsPartition(t *testing.T) {
 			require.EqualValues(t, 1, w.steps[0].messages[4].id.ID, "both halves have the partition that fails")
 			w.answer(0, Result{Fault: Fault{Err: errSink, Permanent: true}}, nil)
 			for range 10 {
-				if w.pass(time.Second); w.calls(1) > 0 {
+				w.pass(time.Second)
+				if w.calls(1) > 0 {
 					w.answer(0, failure, nil)
 				} else if len(w.steps) > 0 {
 					w.answer(0, Result{}, nil)
@@ -266,7 +268,8 @@ func TestAnOutageSpendsTheAttemptsOfOnlyProcessorsBatches(t *testing.T) {
 	for range 31 { // the pauses are 300 ms, so this is 5 rounds
 		for len(w.steps) > 0 {
 			s, res := w.steps[0], Result{}
-			if givenUp += count(s.state == givingUp); s.state == calling {
+			givenUp += count(s.state == givingUp)
+			if s.state == calling {
 				res.Err, probed[s.messages[0].id.ID] = errSink, true
 			}
 			w.answer(0, res, nil)
@@ -414,7 +417,8 @@ func TestAPausedPartitionHoldsOnlyItself(t *testing.T) {
 		p.Clamped, p.BufferBytes, p.Window = false, plenty, 4*p.Processors
 		w := newWorld(p)
 		for _, choice := range p.Choices[:40] {
-			if choice *= 0x9e3779b1; choice>>26 < 54 { // calls fail, and the partition is caught in their retries
+			choice *= 0x9e3779b1
+			if choice>>26 < 54 { // calls fail, and the partition is caught in their retries
 				w.play(choice)
 			}
 		}

@@ -73,14 +73,16 @@ func (Acquitted) notice() {}
 
 // suspect takes in the trail with which a lease starts.
 func (c *Core) suspect(now time.Time, l *lease, start source.Start, trail resume.Trail) {
-	if c.pin(l); trail == (resume.Trail{}) || start.LogEnd >= 0 && start.Offset >= start.LogEnd {
+	c.pin(l)
+	if trail == (resume.Trail{}) || start.LogEnd >= 0 && start.Offset >= start.LogEnd {
 		return
 	}
 	l.suspicion = suspicion{
 		trail: trail, hunted: trail.Crashes >= int64(c.cfg.CrashLimit),
 		from: start.Offset, logEnd: start.LogEnd, batches: c.totals.Batches, convictions: c.seat.State(now).Convictions,
 	}
-	if c.suspects = append(c.suspects, l); l.hunted {
+	c.suspects = append(c.suspects, l)
+	if l.hunted {
 		c.notify(Hunting{l.id, start.Offset, trail})
 	}
 }
@@ -94,7 +96,8 @@ func (c *Core) will(l *lease) string {
 	if c.trial.lease == l && !c.trial.cleared {
 		trail = c.trial.blame
 	}
-	if trail.Crashes += int64(count(!l.closed)); trail != l.stored {
+	trail.Crashes += int64(count(!l.closed))
+	if trail != l.stored {
 		l.stored, l.encoded = trail, trail.Encode(l.id.Topic, l.id.ID)
 	}
 	return l.encoded
@@ -104,7 +107,8 @@ func (c *Core) will(l *lease) string {
 func (c *Core) closeTrails() (listed bool) {
 	for _, l := range c.leases {
 		if c.cfg.CrashLimit > 0 && l.leaving && !l.closed {
-			l.closed, listed = true, true
+			l.closed = true
+			listed = true
 			c.touch(l)
 		}
 	}
@@ -116,12 +120,14 @@ func (c *Core) closeTrails() (listed bool) {
 func (c *Core) arrest(now time.Time, b *Batch) {
 	c.itemize(b)
 	c.setAside(b)
-	items, until := b.pieces[0], b.parts[0].lease.trail.Until
+	items := b.pieces[0]
+	until := b.parts[0].lease.trail.Until
 	singles := len(items)
 	if i := slices.IndexFunc(items, func(it item) bool { return it.first() >= until }); i >= 0 {
 		singles = i
 	}
-	if b.pieces = slices.Collect(slices.Chunk(items[:singles], 1)); singles < len(items) {
+	b.pieces = slices.Collect(slices.Chunk(items[:singles], 1))
+	if singles < len(items) {
 		b.pieces = append(b.pieces, items[singles:])
 	}
 	c.rest(b, now)
@@ -136,7 +142,9 @@ func (c *Core) convict(b *Batch) {
 	if l := it.block.lease; l.hunted && l.trail.Strikes >= strikesToConvict && it.first() == l.trail.Suspect && len(b.pieces[0]) == 1 {
 		it.Fault = Fault{Err: c.cfg.ErrCrashed, Permanent: true}
 		it.attempts = int(l.trail.Strikes)
-		b.pieces, b.giveUp, b.err = b.pieces[1:], []item{it}, it.Err
+		b.pieces = b.pieces[1:]
+		b.giveUp = []item{it}
+		b.err = it.Err
 		b.overLimit = true // until withinLimit says otherwise
 		b.uncounted = true
 		c.seat.Convict()
@@ -175,7 +183,8 @@ func (c *Core) accuse(now time.Time, b *Batch) {
 	blame := l.trail
 	blame.Until = max(blame.Until, piece[len(piece)-1].first()+1)
 	if it := piece[0]; len(piece) == 1 && it.attempts == 0 {
-		blame.Suspect, blame.Strikes = it.first(), 1
+		blame.Suspect = it.first()
+		blame.Strikes = 1
 		if l.trail.Suspect == it.first() {
 			blame.Strikes += l.trail.Strikes
 		}
@@ -187,7 +196,8 @@ func (c *Core) accuse(now time.Time, b *Batch) {
 
 func (c *Core) steerTrial(now time.Time) {
 	t := &c.trial
-	b, l := t.batch, t.lease
+	b := t.batch
+	l := t.lease
 	switch {
 	case l == nil:
 	case t.cleared:
@@ -231,7 +241,8 @@ func (c *Core) acquit() {
 		if l.hunted {
 			c.notify(Acquitted{l.id})
 		}
-		l.trail, l.hunted = resume.Trail{}, false
+		l.trail = resume.Trail{}
+		l.hunted = false
 		c.touch(l)
 		c.stir(l)
 		return true

@@ -63,7 +63,8 @@ func (c *Core) nextFresh(now time.Time, mayProbe bool) (best *lease, why reason)
 	}
 	consider := func(l *lease, r reason) {
 		if r != notYet && (best == nil || why == squeezed && r != squeezed || (why == squeezed) == (r == squeezed) && l.before(best)) {
-			best, why = l, r
+			best = l
+			why = r
 		}
 	}
 	for _, l := range c.queued {
@@ -80,8 +81,10 @@ func (c *Core) nextFresh(now time.Time, mayProbe bool) (best *lease, why reason)
 		default:
 			consider(l, c.remainder(now, l))
 			if p := l.pool; !l.troubled() {
-				if p.members = append(p.members, l); !l.growing() {
-					p.count, p.bytes = p.count+o.Count, p.bytes+o.Bytes
+				p.members = append(p.members, l)
+				if !l.growing() {
+					p.count += o.Count
+					p.bytes += o.Bytes
 				}
 				if p.count >= c.cfg.ChunkSize || c.cfg.ChunkBytes > 0 && p.bytes >= c.cfg.ChunkBytes {
 					consider(p.neediest(), ripe)
@@ -129,13 +132,15 @@ func (c *Core) cut(now time.Time, seed *lease, why reason) *Batch {
 		b.add(seed, taken)
 	}
 	if why >= ripe && !seed.troubled() {
-		room.Count, room.Bytes = room.Count-seed.lanes.offer.Count, room.Bytes-seed.lanes.offer.Bytes
+		room.Count -= seed.lanes.offer.Count
+		room.Bytes -= seed.lanes.offer.Bytes
 		for _, l := range seed.pool.members {
 			if l == seed || l.growing() && why != squeezed {
 				continue
 			}
 			if taken, load := l.lanes.Take(room.Count, room.Bytes); load.Count > 0 {
-				room.Count, room.Bytes = room.Count-load.Count, room.Bytes-load.Bytes
+				room.Count -= load.Count
+				room.Bytes -= load.Bytes
 				b.add(l, taken)
 			}
 		}

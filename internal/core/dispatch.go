@@ -35,7 +35,8 @@ func (c *Core) dispatch(now time.Time) {
 	c.gated = false
 	for _, b := range c.resting {
 		if c.spends(b) && len(b.giveUp) == 0 && b.first() == nil { // it is paused, and can show nothing of the sink
-			b.spentAt, c.spenders = 0, c.spenders-1
+			b.spentAt = 0
+			c.spenders--
 		}
 	}
 	for c.admit(now); c.busy < c.cfg.Processors && c.step(now); {
@@ -59,7 +60,8 @@ func (c *Core) step(now time.Time) bool {
 	}
 	l, why := c.nextFresh(now, mayProbe)
 	if b != nil && (l == nil || b.first().running <= l.running) {
-		l, why = b.first(), notYet
+		l = b.first()
+		why = notYet
 	}
 	if l == nil {
 		return false
@@ -112,7 +114,9 @@ func (c *Core) mayProbe() bool {
 // idle for a moment. A remainder that the others may join takes nothing from them, and
 // needs to earn nothing.
 func (c *Core) mayCall(now time.Time, l *lease) bool {
-	rivals, reach, width := c.rivals+count(!l.rival), l.reach, c.width()
+	rivals := c.rivals + count(!l.rival)
+	reach := l.reach
+	width := c.width()
 	if c.cfg.Scope == Mixed && !l.troubled() && !l.growing() && !l.lanes.look().Full {
 		reach = width
 	}
@@ -170,7 +174,8 @@ func (c *Core) mayBegin(now time.Time, l *lease) bool {
 // the slots that it keeps for finished batches must leave some free: as many again
 // if it has a rival, and a quarter of the window if it is troubled.
 func (c *Core) hasSlot(l *lease) bool {
-	free, kept := c.cfg.Window-len(c.window), l.slots-l.active
+	free := c.cfg.Window - len(c.window)
+	kept := l.slots - l.active
 	switch {
 	case free <= 0:
 		return false

@@ -67,7 +67,9 @@ func (c *Core) leave(now time.Time, leases []*lease, cutoff, deadline time.Time)
 		d.since = now
 		c.reassert(now)
 	}
-	d.begun, d.cutoff, d.deadline = true, earliest(d.cutoff, cutoff), earliest(d.deadline, deadline)
+	d.begun = true
+	d.cutoff = earliest(d.cutoff, cutoff)
+	d.deadline = earliest(d.deadline, deadline)
 	for _, l := range leases {
 		if !l.leaving {
 			l.leaving = true
@@ -122,7 +124,9 @@ func (c *Core) steerDrain(now time.Time) {
 	}
 	if !d.cutoff.IsZero() && c.due(now, d.cutoff) {
 		n := c.cancelLeaving()
-		if d.timedOut, d.cancelled = true, d.cancelled+n; n > 0 {
+		d.timedOut = true
+		d.cancelled += n
+		if n > 0 {
 			c.notify(DrainTimedOut{n})
 		}
 	}
@@ -141,7 +145,8 @@ func (c *Core) pruneIdle() {
 			continue
 		}
 		c.change(b, func() {
-			if c.prune(b); len(b.pieces)+len(b.giveUp) == 0 {
+			c.prune(b)
+			if len(b.pieces)+len(b.giveUp) == 0 {
 				c.unrest(b)
 				c.conclude(b)
 			}
@@ -166,10 +171,12 @@ func (c *Core) prune(b *Batch) {
 		if !gone(l) {
 			return false
 		}
-		if c.detach(b, it.Run); l != last { // later work would only be repeated, and its lanes must not run on
+		c.detach(b, it.Run)
+		if l != last { // later work would only be repeated, and its lanes must not run on
 			c.dropUndispatched(l)
 		}
-		last, b.cutShort = l, true
+		last = l
+		b.cutShort = true
 		return true
 	}
 	b.giveUp = slices.DeleteFunc(b.giveUp, drop)
@@ -191,7 +198,8 @@ func (c *Core) finishDrain(now time.Time) {
 	// A lease that waits for a processor or a slot may get one from a step or a
 	// commit that is under way. Cancelled calls may never give theirs back.
 	underWay := c.busy > c.stale || c.gated || slices.ContainsFunc(c.leases, func(l *lease) bool { return !l.quiet() && !l.forsaken })
-	working, committing := false, false
+	working := false
+	committing := false
 	for _, l := range c.leases {
 		if !l.leaving {
 			continue
@@ -199,7 +207,8 @@ func (c *Core) finishDrain(now time.Time) {
 		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || l.stopped() || l.hunted || d.timedOut || d.shut || !c.hasTime(now)) {
 			c.dropUndispatched(l)
 		}
-		working, committing = working || l.lanes.Len() > 0, committing || !l.quiet() && !l.forsaken
+		working = working || l.lanes.Len() > 0
+		committing = committing || !l.quiet() && !l.forsaken
 	}
 	working = working || slices.ContainsFunc(c.batches, func(b *Batch) bool { return !b.cancelled && b.leaving() })
 	if !working && c.closeTrails() {
@@ -215,11 +224,13 @@ func (c *Core) release(lost bool, uncommitted func(*lease) bool) {
 	r := &Released{Lost: lost, Cancelled: c.drain.cancelled, Late: c.drain.timedOut}
 	leaving := slices.DeleteFunc(slices.Clone(c.leases), func(l *lease) bool { return !l.leaving })
 	for _, l := range leaving {
-		r.Partitions, r.Uncommitted = append(r.Partitions, l.id), r.Uncommitted+count(uncommitted(l))
+		r.Partitions = append(r.Partitions, l.id)
+		r.Uncommitted += count(uncommitted(l))
 		if l.commitFault.Err != nil {
 			r.CommitErr = l.commitFault.Err
 		}
 	}
-	c.drain, c.ready.Released = drain{}, r
+	c.drain = drain{}
+	c.ready.Released = r
 	c.end(leaving...)
 }

@@ -46,7 +46,8 @@ func (f *finished) inherit(pos source.Start) error {
 	case payload.Settled[len(payload.Settled)-1].To > pos.LogEnd:
 		return errTruncated
 	}
-	f.inherited, f.inheritedEpoch = payload.Settled, payload.LeaderEpoch
+	f.inherited = payload.Settled
+	f.inheritedEpoch = payload.LeaderEpoch
 	return nil
 }
 
@@ -56,7 +57,8 @@ func (f *finished) see(b *record.Block) (err error) {
 	if len(f.inherited) == 0 {
 		return nil
 	}
-	first, end := f.inherited[0].From, f.inherited[len(f.inherited)-1].To
+	first := f.inherited[0].From
+	end := f.inherited[len(f.inherited)-1].To
 	switch {
 	case b.Span.From >= end:
 	case b.Reset:

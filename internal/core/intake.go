@@ -87,16 +87,20 @@ func (c *Core) ask(l *lease) {
 	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0 && !l.large) && !l.stopped()
 	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
 	if l.exhausted() && l.overran { // until then it is fetched, which shows a position that the log does not have
-		d.Wanted, d.Trickle, d.Held = false, false, true
+		d.Wanted = false
+		d.Trickle = false
+		d.Held = true
 	}
 	if d != l.demand {
-		l.demand, c.ready.Demands = d, append(c.ready.Demands, d)
+		l.demand = d
+		c.ready.Demands = append(c.ready.Demands, d)
 	}
 }
 
 func (c *Core) closeStream(l *lease) {
 	if l.stream != 0 {
-		l.stream, c.ready.Demands = 0, append(c.ready.Demands, source.Demand{Partition: l.id})
+		l.stream = 0
+		c.ready.Demands = append(c.ready.Demands, source.Demand{Partition: l.id})
 	}
 }
 
@@ -134,7 +138,8 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 	c.stir(l)
 	emptyFrom := l.noteGap(b)
 	quiet := !l.lagging
-	l.next, l.lagging = b.Span.To, b.Span.To < min(b.Readable, l.stopAt)
+	l.next = b.Span.To
+	l.lagging = b.Span.To < min(b.Readable, l.stopAt)
 	if n := len(l.inbox); n > 0 && b.Len() == 0 && l.inbox[n-1].Len() == 0 {
 		l.inbox[n-1].Span.To = b.Span.To // gaps count as no bytes, so they must not pile up
 		l.inbox[n-1].Reset = l.inbox[n-1].Reset || b.Reset
@@ -159,12 +164,14 @@ func (c *Core) Fetched(now time.Time, b *record.Block) {
 
 func (c *Core) charge(l *lease, bytes int) {
 	if !l.ended {
-		l.bytes, c.bytes = l.bytes+bytes, c.bytes+bytes
+		l.bytes += bytes
+		c.bytes += bytes
 	}
 }
 
 func (c *Core) chargeBlock(b *block, bytes int) {
-	if c.charge(b.lease, bytes); b.Trickle {
+	c.charge(b.lease, bytes)
+	if b.Trickle {
 		c.trickle += bytes
 	}
 }
@@ -180,19 +187,23 @@ func (c *Core) admittedBeside(l *lease) *int {
 // admit moves messages from the inboxes to the accumulators, a batch's worth for
 // each lease in turn, and up to an equal share of BufferLen.
 func (c *Core) admit(now time.Time) {
-	c.admitted.sound, c.admitted.troubled = 0, 0
+	c.admitted.sound = 0
+	c.admitted.troubled = 0
 	c.queued = slices.DeleteFunc(c.queued, func(l *lease) bool {
-		if l.listed = !l.ended && l.lanes.Len() > 0; l.listed {
+		l.listed = !l.ended && l.lanes.Len() > 0
+		if l.listed {
 			*c.admittedBeside(l) += l.lanes.Len()
 		}
 		return !l.listed
 	})
 	for i := 0; i < len(c.turns); {
-		l, share := c.turns[i], max(c.cfg.ChunkSize, c.cfg.BufferLen/len(c.turns))
+		l := c.turns[i]
+		share := max(c.cfg.ChunkSize, c.cfg.BufferLen/len(c.turns))
 		if c.cfg.Order == resume.ByPartition {
 			share = c.cfg.ChunkSize // more would only take the room of a partition that can run
 		}
-		beside, waiting := c.admittedBeside(l), l.lanes.Len()
+		beside := c.admittedBeside(l)
+		waiting := l.lanes.Len()
 		slice := c.cfg.ChunkSize
 		if waiting < slice {
 			slice -= waiting
@@ -207,8 +218,10 @@ func (c *Core) admit(now time.Time) {
 			left -= c.admitFrom(now, l, left)
 		}
 		*beside += l.lanes.Len() - waiting
-		if c.stir(l); !l.listed {
-			l.listed, c.queued = true, append(c.queued, l)
+		c.stir(l)
+		if !l.listed {
+			l.listed = true
+			c.queued = append(c.queued, l)
 		}
 		if len(l.inbox) == 0 {
 			c.turns = slices.Delete(c.turns, i, i+1)
@@ -223,11 +236,13 @@ func (c *Core) admit(now time.Time) {
 func (c *Core) admitFrom(now time.Time, l *lease, quota int) int {
 	b := l.inbox[0]
 	r, settled := l.finished.split(Run{b, b.admitted, min(b.admitted+quota, b.Len())})
-	if b.admitted = r.to; b.admitted == b.Len() {
+	b.admitted = r.to
+	if b.admitted == b.Len() {
 		l.inbox = slices.Delete(l.inbox, 0, 1)
 	}
 	n := r.Len()
-	if l.inboxed -= n; n == 0 || settled {
+	l.inboxed -= n
+	if n == 0 || settled {
 		c.skip(r)
 		c.freeBlock(b, n)
 		return 0
@@ -251,7 +266,8 @@ func (c *Core) free(r Run) {
 }
 
 func (c *Core) freeBlock(b *block, n int) {
-	if b.unsettled -= n; b.unsettled == 0 {
+	b.unsettled -= n
+	if b.unsettled == 0 {
 		c.chargeBlock(b, -b.Size())
 		c.ready.Freed = append(c.ready.Freed, b.Block)
 	}
@@ -267,7 +283,8 @@ func (c *Core) dropInbox(l *lease) {
 	for _, b := range l.inbox {
 		c.freeBlock(b, b.Len()-b.admitted)
 	}
-	l.inbox, l.inboxed = nil, 0
+	l.inbox = nil
+	l.inboxed = 0
 	c.turns = slices.DeleteFunc(c.turns, func(other *lease) bool { return other == l })
 	c.stir(l)
 }
@@ -315,9 +332,11 @@ func (c *Core) shed() {
 func (c *Core) rewind(l *lease) {
 	next := l.next
 	c.dropInbox(l)
-	if c.dropWaiting(l, l.top); l.next < next && l.stream != 0 {
+	c.dropWaiting(l, l.top)
+	if l.next < next && l.stream != 0 {
 		c.streams++
-		l.stream, l.lagging = c.streams, true
+		l.stream = c.streams
+		l.lagging = true
 		l.dispatched.Clip(spans.Span{To: l.next}) // what was skipped there comes again, and the frontier must wait for it
 		l.finished.rewind(l.next)
 	}

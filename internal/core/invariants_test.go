@@ -82,7 +82,8 @@ func (w *world) checkState() {
 	c, bytes := w.core, 0
 	for _, l := range c.leases {
 		t := w.tenures[l.id.ID]
-		if bytes += l.bytes; l.committed > l.due || l.due > l.released || l.released > l.frontier || len(l.holds) > 0 && l.due > l.holds[0].From {
+		bytes += l.bytes
+		if l.committed > l.due || l.due > l.released || l.released > l.frontier || len(l.holds) > 0 && l.due > l.holds[0].From {
 			broken("no loss", "%v: committed %d, due %d, released %d, holds %v, frontier %d", l.id, l.committed, l.due, l.released, l.holds, l.frontier)
 		}
 		if l.leaving { // it drops messages
@@ -119,7 +120,8 @@ func (w *world) checkPlaces(l *lease, t *tenure) {
 		bytes += count(admitted) * r.Len() * record.MessageSize
 		for i := r.from; i < r.to; i++ {
 			offset := r.block.Offset(i)
-			if places[offset]++; l.holds.Contains(offset) != held {
+			places[offset]++
+			if l.holds.Contains(offset) != held {
 				broken("no loss", "%v offset %d is set aside: %v; but the holds are %v", l.id, offset, held, l.holds)
 			}
 		}

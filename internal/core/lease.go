@@ -128,7 +128,8 @@ func (c *Core) Open(now time.Time, start source.Start) {
 		c.doubt(now, l)
 	}
 	var trail resume.Trail
-	if trail, start.Metadata = resume.CutTrail(l.id.Topic, l.id.ID, start.Metadata); c.cfg.CrashLimit > 0 {
+	trail, start.Metadata = resume.CutTrail(l.id.Topic, l.id.ID, start.Metadata)
+	if c.cfg.CrashLimit > 0 {
 		c.suspect(now, l, start, trail)
 	}
 	if l.finished != nil && start.Metadata != "" {
@@ -147,7 +148,8 @@ func (c *Core) Open(now time.Time, start source.Start) {
 }
 
 func (c *Core) open(pos source.Position) *lease {
-	id, offset := pos.Partition, pos.Offset
+	id := pos.Partition
+	offset := pos.Offset
 	if c.lanes[id] == nil {
 		limits := accumulator.Config[Run]{
 			Count: c.cfg.ChunkSize, Wait: c.cfg.FlushInterval, Bytes: c.cfg.ChunkBytes, Size: Run.bytes, Weight: Run.Len, Split: Run.split,
@@ -164,12 +166,14 @@ func (c *Core) open(pos source.Position) *lease {
 		l.stopAt = c.ends[id]
 	}
 	l.topicID, l.epochs = pos.TopicID, record.EpochsBefore(pos.Epoch)
-	if l.suspended = c.suspended != nil && c.suspended(id); c.cfg.SkipFinished {
+	l.suspended = c.suspended != nil && c.suspended(id)
+	if c.cfg.SkipFinished {
 		l.finished = &finished{order: c.cfg.Order}
 	}
 	i, _ := slices.BinarySearchFunc(c.leases, l, byPartition)
 	l.pool = c.poolFor(id, i)
-	c.leases, c.byID[id] = slices.Insert(c.leases, i, l), l
+	c.leases = slices.Insert(c.leases, i, l)
+	c.byID[id] = l
 	c.tier = unknownTier // a lone lease has other limits
 	c.stir(l)
 	return l
@@ -179,7 +183,8 @@ func (c *Core) open(pos source.Position) *lease {
 // The old checkpoints would undo the reset. What l had not settled of the part
 // that is left must still be read.
 func (c *Core) reopen(now time.Time, l *lease, pos source.Position) {
-	if c.absorb(); l.due < pos.Offset {
+	c.absorb()
+	if l.due < pos.Offset {
 		pos.Offset, pos.Epoch = l.due, l.epochs.Before(l.due)
 	}
 	c.replace(now, l, pos)
@@ -189,7 +194,8 @@ func (c *Core) reopen(now time.Time, l *lease, pos source.Position) {
 func (c *Core) replace(now time.Time, l *lease, pos source.Position) *lease {
 	c.end(l)
 	successor := c.open(pos)
-	if c.pin(successor); l.sending || now.Before(l.unsureUntil) || now.Sub(l.renewalLost) < unsurePeriod { // an old position may yet land
+	c.pin(successor)
+	if l.sending || now.Before(l.unsureUntil) || now.Sub(l.renewalLost) < unsurePeriod { // an old position may yet land
 		c.doubt(now, successor)
 	}
 	return successor
@@ -237,7 +243,8 @@ func (c *Core) lane(m Run) uint64 {
 
 // stir notes that l has changed, so that what is derived from it is made afresh.
 func (c *Core) stir(l *lease) {
-	if l.lanes.offer.known = false; !l.stirred {
+	l.lanes.offer.known = false
+	if !l.stirred {
 		l.stirred = true
 		c.stirred = append(c.stirred, l)
 	}
@@ -247,7 +254,8 @@ func (c *Core) stir(l *lease) {
 func (c *Core) review() {
 	tier := c.memoryTier()
 	if trickling := tier >= backlogTier && len(c.leases) > 1 && c.trickle < c.cfg.BufferBytes/8; tier != c.tier || trickling != c.trickling {
-		c.tier, c.trickling = tier, trickling
+		c.tier = tier
+		c.trickling = trickling
 		for _, l := range c.leases {
 			c.ask(l)
 		}
@@ -262,7 +270,8 @@ func (c *Core) review() {
 		if l.announced && !l.leaving && !l.ended {
 			c.notify(Moving{l.id})
 		}
-		l.shed, l.announced = false, false
+		l.shed = false
+		l.announced = false
 	}
 	c.stirred = emptied(c.stirred)
 }

@@ -72,11 +72,15 @@ func (c *Core) enter(b *Batch) {
 		r.block.lease.cover(r.cover())
 	}
 	both := make([]position, 2*len(b.parts))
-	checkpoint, claims := both[:len(b.parts):len(b.parts)], both[len(b.parts):]
+	checkpoint := both[:len(b.parts):len(b.parts)]
+	claims := both[len(b.parts):]
 	for i, p := range b.parts {
-		l, last := p.lease, b.Extents[i].Last
-		checkpoint[i], claims[i] = position{Partition: l, Offset: l.frontier}, claim{Partition: l, Offset: last + 1}
-		l.top, l.slots = max(l.top, last+1), l.slots+1
+		l := p.lease
+		last := b.Extents[i].Last
+		checkpoint[i] = position{Partition: l, Offset: l.frontier}
+		claims[i] = claim{Partition: l, Offset: last + 1}
+		l.top = max(l.top, last+1)
+		l.slots++
 	}
 	c.dispatches++
 	b.number, b.ticket, c.window = c.dispatches, c.queue.Dispatch(checkpoint...), append(c.window, claims)
@@ -89,7 +93,8 @@ func (c *Core) skip(r Run) {
 		l.finished.settled.Add(r.cover())
 	}
 	before := l.frontier
-	if l.cover(r.cover()); l.frontier > before {
+	l.cover(r.cover())
+	if l.frontier > before {
 		c.queue.Skip(position{Partition: l, Offset: l.frontier})
 	}
 }
@@ -104,7 +109,8 @@ func (c *Core) setAside(b *Batch) {
 		r.block.lease.holds.Add(r.cover())
 	}
 	c.queue.Finish(b.ticket)
-	b.ticket, c.lastFinished = nil, max(c.lastFinished, b.number)
+	b.ticket = nil
+	c.lastFinished = max(c.lastFinished, b.number)
 }
 
 // settle enters messages of b that are processed or given up on.
@@ -200,7 +206,8 @@ func (l *lease) quiet() bool { return !l.dirty && !l.sending }
 
 // doubt starts the period in which a commit of l may land late.
 func (c *Core) doubt(now time.Time, l *lease) {
-	l.unsureUntil, c.reassertAt = now.Add(unsurePeriod), earliest(c.reassertAt, now.Add(reassertPeriod))
+	l.unsureUntil = now.Add(unsurePeriod)
+	c.reassertAt = earliest(c.reassertAt, now.Add(reassertPeriod))
 }
 
 // reassert lists every lease that has a commit in doubt.
@@ -230,7 +237,8 @@ func (c *Core) commit(now time.Time) {
 		c.wakeAt(c.renewAt)
 	}
 	c.dirty = slices.DeleteFunc(c.dirty, func(l *lease) bool { return l.ended })
-	gap, pinning := c.cfg.CommitInterval, slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
+	gap := c.cfg.CommitInterval
+	pinning := slices.ContainsFunc(c.dirty, func(l *lease) bool { return l.pinning })
 	switch {
 	case c.drain.begun, c.atEnds(), c.trial.lease != nil, pinning && (c.cfg.CrashLimit > 0 || len(c.seeks) > 0):
 		gap = 0
@@ -263,9 +271,11 @@ func (c *Core) commit(now time.Time) {
 
 // Committed takes the result for each position of the commit in flight.
 func (c *Core) Committed(now time.Time, results []source.CommitResult) {
-	stored, reasserted := false, false
+	stored := false
+	reasserted := false
 	for i, e := range c.inFlight {
-		l, err := e.lease, results[i].Err
+		l := e.lease
+		err := results[i].Err
 		if l.ended {
 			continue
 		}
@@ -287,14 +297,16 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 			c.stir(l)
 		}
 		l.commitFault.Observe(now, err)
-		if reasserted = reasserted || now.Before(l.unsureUntil); err == nil {
+		reasserted = reasserted || now.Before(l.unsureUntil)
+		if err == nil {
 			l.committed = e.offset
 			l.pinning = l.pinning && !e.pins
 			l.recent = true
 			stored = stored || !e.renews
 			continue
 		}
-		l.notBefore, l.forsaken = now.Add(commitRetry), l.leaving && results[i].Refused
+		l.notBefore = now.Add(commitRetry)
+		l.forsaken = l.leaving && results[i].Refused
 		c.touch(l)
 		c.doubt(now, l)
 	}
@@ -302,7 +314,8 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 	if c.drain.begun && reasserted {
 		c.reassertAt = now.Add(reassertPeriod)
 	}
-	c.inFlight, c.totals.Commits = nil, c.totals.Commits+int64(count(stored))
+	c.inFlight = nil
+	c.totals.Commits += int64(count(stored))
 	c.freeSlots()
 }
 

@@ -51,7 +51,8 @@ func (c *Core) SetPaused(paused bool) { c.paused = paused }
 func (c *Core) Suspend(suspended func(record.Partition) bool) {
 	c.suspended = suspended
 	for _, l := range c.leases {
-		if l.suspended = suspended(l.id); l.suspended {
+		l.suspended = suspended(l.id)
+		if l.suspended {
 			c.rewind(l)
 		}
 		c.stir(l)
@@ -84,7 +85,8 @@ func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction 
 	}
 	c.endSeeks(func(s *Seek) bool { return s.lease == l })
 	s := &Seek{SeekResult: SeekResult{Offset: offset}, lease: l, direction: direction, cutoff: now.Add(c.cfg.DrainTimeout)}
-	l.seeking, c.seeks = true, append(c.seeks, s)
+	l.seeking = true
+	c.seeks = append(c.seeks, s)
 	c.stir(l)
 	return s
 }

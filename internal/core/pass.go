@@ -34,7 +34,8 @@ func (c *Core) askGate(now time.Time, l *lease) (pass flow.Pass, ok bool) {
 		return pass, false
 	}
 	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled(), Hanging: l.lanes.hung > 0, Alone: l.hunted})
-	if c.gated = !ok; c.gated {
+	c.gated = !ok
+	if c.gated {
 		c.wakeAt(c.seat.State(now).HoldUntil)
 	}
 	return pass, ok
@@ -50,7 +51,8 @@ func (b *Batch) next() []Run {
 
 // start gives b a processor for its next call.
 func (c *Core) start(now time.Time, b *Batch, pass flow.Pass) {
-	if b.pass = pass; !c.cfg.Limited {
+	b.pass = pass
+	if !c.cfg.Limited {
 		c.permitted(now, b)
 		return
 	}
@@ -70,13 +72,16 @@ func (c *Core) call(now time.Time, b *Batch) {
 	c.take(now, b, calling)
 	c.totals.Retries += int64(count(b.retry > 0))
 	runs := b.next()
-	b.attempts, b.retry, b.inCall = b.attempts+1, 0, Count(runs)
+	b.attempts++
+	b.retry = 0
+	b.inCall = Count(runs)
 	c.ready.Calls = append(c.ready.Calls, Call{b, runs, b.attempts})
 }
 
 // Permitted says that the limiter has agreed to a Permit, or that its wait was cancelled.
 func (c *Core) Permitted(now time.Time, b *Batch) {
-	if c.limiting = nil; c.drain.begun {
+	c.limiting = nil
+	if c.drain.begun {
 		c.drain.limited += now.Sub(c.drain.waitsFor(b))
 	}
 	c.change(b, func() {
@@ -131,7 +136,8 @@ func (a *age) excuse(now time.Time, waiting bool) {
 	if !a.excusedSince.IsZero() {
 		a.excused += now.Sub(a.excusedSince)
 	}
-	if a.excusedSince = (time.Time{}); waiting {
+	a.excusedSince = time.Time{}
+	if waiting {
 		a.excusedSince = now
 	}
 }

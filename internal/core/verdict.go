@@ -81,7 +81,8 @@ func (c *Core) judge(now time.Time, b *Batch, res Result) {
 		}
 	}
 	c.weigh(now, b, piece)
-	b.pieces, b.overLimit = b.pieces[1:], false
+	b.pieces = b.pieces[1:]
+	b.overLimit = false
 
 	switch bisect := res.Each == nil && res.Permanent && c.cfg.MaxBad > 0; {
 	case res.Panicked && !c.cfg.PanicAsError:
@@ -114,7 +115,8 @@ func (c *Core) weigh(now time.Time, b *Batch, piece []item) {
 		if it.Err == nil {
 			written = append(written, it.Run)
 		} else if l := it.block.lease; b.attempts == 1 && it.ordinary() {
-			l.failing, l.reach = true, 0
+			l.failing = true
+			l.reach = 0
 		}
 	}
 	if written != nil {
@@ -124,18 +126,22 @@ func (c *Core) weigh(now time.Time, b *Batch, piece []item) {
 
 // succeeded notes that the sink has taken messages in b's call.
 func (c *Core) succeeded(now time.Time, b *Batch, written []Run) {
-	c.successes, c.spenders = c.successes+1, 0
+	c.successes++
+	c.spenders = 0
 	c.pace.observe(now.Sub(b.since))
 	for _, r := range written {
 		l := r.block.lease
-		l.failing, l.reach = false, l.running+2 // change has taken b out of the count
+		// change has taken b out of the count
+		l.failing = false
+		l.reach = l.running + 2
 	}
 }
 
 // spend reports whether a call of b that failed whole costs an attempt.
 func (c *Core) spend(b *Batch) bool {
 	if !c.spends(b) && !c.outage() {
-		b.spentAt, c.spenders = c.successes+1, c.spenders+1
+		b.spentAt = c.successes + 1
+		c.spenders++
 	}
 	return c.spends(b)
 }
@@ -150,7 +156,8 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		counts           = !refused || slices.ContainsFunc(piece, func(it item) bool { return it.Err == nil }) || c.spend(b)
 	)
 	for _, it := range piece {
-		id, hopeless := c.laneOf(it.Run), false
+		id := c.laneOf(it.Run)
+		hopeless := false
 		if it.Err != nil {
 			failed[id] = id.lane != 0
 		}
@@ -170,7 +177,8 @@ func (c *Core) sift(now time.Time, b *Batch, piece []item) {
 		case hopeless && !unsolved[id]:
 			b.giveUp = append(b.giveUp, it)
 		case it.Err != nil || failed[id]:
-			again, unsolved[id] = append(again, it), id.lane != 0
+			again = append(again, it)
+			unsolved[id] = id.lane != 0
 		default:
 			b.runs = append(b.runs, it.Run)
 		}

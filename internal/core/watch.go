@@ -116,7 +116,8 @@ func (c *Core) watch(now time.Time) {
 	if len(c.batches) == 0 {
 		return
 	}
-	b, patience := c.batches[0], c.cfg.StallTimeout
+	b := c.batches[0]
+	patience := c.cfg.StallTimeout
 	if c.cfg.Window > 1 && len(c.window) >= c.cfg.Window {
 		patience = min(patience, fullWindowAge)
 	}

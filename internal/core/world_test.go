@@ -196,7 +196,8 @@ func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
 	for k, m := range s.messages {
 		f := res.Fault
 		if fault != nil {
-			if f = fault(k, m); f.Err != nil {
+			f = fault(k, m)
+			if f.Err != nil {
 				res.Err = f.Err
 			}
 			res.Each = append(res.Each, f)
@@ -291,7 +292,8 @@ func (w *world) advance() {
 		w.start(backoff.Batch, asking, nil)
 	}
 	for _, end := range ready.Ends {
-		if delete(w.owners, end.Batch); w.AwaitEnd {
+		delete(w.owners, end.Batch)
+		if w.AwaitEnd {
 			w.start(end.Batch, ending, nil)
 		}
 	}

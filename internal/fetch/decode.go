@@ -23,14 +23,16 @@ func (f *Fetcher) decode(ctx context.Context) {
 		if p == nil {
 			return
 		}
-		block, err := t.reset, error(nil)
+		block := t.reset
+		var err error
 		if block == nil {
 			block, err = decoder.Decode(t.chunk, t.at)
 		}
 		if err != nil && !errors.Is(err, record.ErrNoRoom) {
 			f.log.Retrying("a record batch is corrupt; its partition waits there", err)
 		}
-		block.Stream, block.Trickle = t.stream, t.trickle
+		block.Stream = t.stream
+		block.Trickle = t.trickle
 		reached := block.Span.To // the block is the worker's once it is sent
 		if block.Reset || reached > t.at {
 			select {
@@ -61,8 +63,10 @@ func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, t turn) {
 			f.canDecode.Wait()
 			continue
 		}
-		p, f.turns = f.turns[0], f.turns[1:]
-		if p.inTurn = false; p.decodable() {
+		p = f.turns[0]
+		f.turns = f.turns[1:]
+		p.inTurn = false
+		if p.decodable() {
 			p.decoding = true
 			return p, turn{p.queue[0], p.stream, p.decodeAt, !p.wanted}
 		}
@@ -74,12 +78,14 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	defer f.offer(p)
-	if p.decoding = false; ctx.Err() != nil || stream != p.stream {
+	p.decoding = false
+	if ctx.Err() != nil || stream != p.stream {
 		return
 	}
 	p.decodeAt = reached
 	if errors.Is(err, record.ErrNoRoom) {
-		p.decoding, err = true, nil // so that no decoder takes it for a moment
+		p.decoding = true // so that no decoder takes it for a moment
+		err = nil
 		time.AfterFunc(roomPause, func() {
 			f.mu.Lock()
 			defer f.mu.Unlock()
@@ -90,16 +96,20 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 	p.decodeFault.Observe(time.Now(), err)
 	switch chunk := p.queue[0].chunk; {
 	case p.replaced && chunk != nil: // only the reset behind it still counts
-		p.queue, p.bytes = p.queue[len(p.queue)-1:], 0
+		p.queue = p.queue[len(p.queue)-1:]
+		p.bytes = 0
 	case err != nil: // never skip: what follows was located by a header that is now in doubt
-		p.queue, p.bytes, p.fetchAt = nil, 0, reached
+		p.queue = nil
+		p.bytes = 0
+		p.fetchAt = reached
 		f.rest(p, corruptPause)
 	case chunk == nil:
 		p.queue = p.queue[1:]
 	case chunk.Done():
 		p.brisk = time.Since(p.queue[0].arrived) < briskTime
 		p.queue[0] = queued{}
-		p.queue, p.bytes = p.queue[1:], p.bytes-chunk.Size()
+		p.queue = p.queue[1:]
+		p.bytes -= chunk.Size()
 	}
 	f.canFetch.Broadcast()
 }

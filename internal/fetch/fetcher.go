@@ -112,7 +112,8 @@ func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluste
 		cfg: cfg, client: client, lane: lane, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
 		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
-	f.canFetch.L, f.canDecode.L = &f.mu, &f.mu
+	f.canFetch.L = &f.mu
+	f.canDecode.L = &f.mu
 	f.spawn(func() { f.route(ctx) })
 	f.spawn(func() { f.watchEnds(ctx) })
 	for range min(runtime.GOMAXPROCS(0), maxDecoders) {
@@ -123,7 +124,8 @@ func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluste
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		for _, p := range f.partitions {
-			p.queue, p.bytes = nil, 0
+			p.queue = nil
+			p.bytes = 0
 		}
 		f.canFetch.Broadcast()
 		f.canDecode.Broadcast()
@@ -150,24 +152,37 @@ func (f *Fetcher) Demand(demands []source.Demand) {
 	for _, d := range demands {
 		p := f.byID[d.Partition]
 		if p == nil {
-			p, added = &partition{id: d.Partition, leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader, end: -1}, true
-			f.partitions, f.byID[p.id] = append(f.partitions, p), p
+			p = &partition{id: d.Partition, leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader, end: -1}
+			added = true
+			f.partitions = append(f.partitions, p)
+			f.byID[p.id] = p
 		}
 		if d.Stream != p.stream {
-			p.stream, p.fetchAt, p.decodeAt = d.Stream, d.From, d.From
-			p.queue, p.bytes, p.lagging = nil, 0, d.From < p.end
-			p.topicID, p.epochs, p.confirmed, p.replaced = d.TopicID, record.EpochsBefore(d.Epoch), record.NoEpoch, false
+			p.stream = d.Stream
+			p.fetchAt = d.From
+			p.decodeAt = d.From
+			p.queue = nil
+			p.bytes = 0
+			p.lagging = d.From < p.end
+			p.topicID = d.TopicID
+			p.epochs = record.EpochsBefore(d.Epoch)
+			p.confirmed = record.NoEpoch
+			p.replaced = false
 			f.serve(p, p.leader.Broker)
 		}
-		p.wanted, p.trickle, p.held = d.Wanted, d.Trickle, d.Held
-		if f.offer(p); p.starved() || p.held {
+		p.wanted = d.Wanted
+		p.trickle = d.Trickle
+		p.held = d.Held
+		f.offer(p)
+		if p.starved() || p.held {
 			f.canFetch.Broadcast()
 		}
 	}
 	if !added {
 		return
 	}
-	if f.layout = f.client.Known(); f.assignLeaders() != nil { // no older than the one that the start was settled by
+	f.layout = f.client.Known()
+	if f.assignLeaders() != nil { // no older than the one that the start was settled by
 		f.askForLeaders()
 	}
 }
@@ -216,7 +231,8 @@ func (p *partition) decodable() bool { return p.hasRoom() && len(p.queue) > 0 &&
 // offer gives p a turn with a decoder, if it can use one. The caller holds f.mu.
 func (f *Fetcher) offer(p *partition) {
 	if p.decodable() && !p.inTurn {
-		p.inTurn, f.turns = true, append(f.turns, p)
+		p.inTurn = true
+		f.turns = append(f.turns, p)
 		f.canDecode.Signal()
 	}
 }

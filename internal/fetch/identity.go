@@ -42,7 +42,8 @@ func (f *Fetcher) replace(p *partition, offset int64, epoch int32) {
 func (f *Fetcher) checkTopic(p *partition) {
 	if topic := f.layout[p.id.Topic]; p.stream != 0 && !p.replaced && topic.Replaces(p.topicID) && int(p.id.ID) < len(topic.Leaders) {
 		f.alert(p, "the topic has been deleted and created again; reading the new one from its beginning")
-		p.topicID, p.end = topic.ID, -1
+		p.topicID = topic.ID
+		p.end = -1
 		f.replace(p, 0, record.NoEpoch)
 	}
 }
@@ -78,7 +79,8 @@ func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure
 		err := requestErr
 		switch {
 		case errors.Is(err, cluster.ErrUnsupported):
-			p.confirmed, err = p.leader.Epoch, nil
+			p.confirmed = p.leader.Epoch
+			err = nil
 		case err == nil && !answered:
 			err = kafka.UnknownTopicOrPartition
 		case err == nil:

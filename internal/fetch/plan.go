@@ -45,13 +45,15 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.Fet
 	for ; ctx.Err() == nil; f.canFetch.Wait() {
 		size := max(1, min(f.cfg.MaxBytes, f.cfg.Prefetch/2/max(f.leaders, 1)))
 		led = led[:0]
-		behind, unconfirmed := 0, []*partition(nil)
+		behind := 0
+		var unconfirmed []*partition
 		for _, p := range f.partitions {
 			if p.broker == broker && p.stream != 0 && !p.replaced {
 				if p.unconfirmed() && !p.resting {
 					unconfirmed = append(unconfirmed, p)
 				}
-				if led = append(led, p); p.lagging || p.end < 0 {
+				led = append(led, p)
+				if p.lagging || p.end < 0 {
 					behind++
 				}
 			}
@@ -68,15 +70,18 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.Fet
 			switch room := 2*size - queued; {
 			case p.resting:
 			case queued <= size && p.bytes <= share && (!p.held && !p.trimmed || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
-				asked, urgent = append(asked, p), urgent || p.lagging
+				asked = append(asked, p)
+				urgent = urgent || p.lagging
 			case !p.held || p.wanted:
 				waiting = true
 			}
 		}
 		// A long poll would keep a backlog that is left out waiting for its end.
-		wait, pause := f.cfg.MaxWait, time.Duration(0)
+		wait := f.cfg.MaxWait
+		pause := time.Duration(0)
 		if waiting && !urgent {
-			wait, pause = 0, min(f.cfg.MaxWait, peekPeriod)-time.Since(c.last)
+			wait = 0
+			pause = min(f.cfg.MaxWait, peekPeriod) - time.Since(c.last)
 		}
 		switch {
 		case len(asked) == 0:
@@ -89,7 +94,8 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.Fet
 			}
 			request, q := f.request(asked, min(size, max(2*size-queued, size/8, 1)), share, wait)
 			if many && c.idle && !urgent && len(asked) == len(led) {
-				request.MinBytes, request.MaxWaitMillis = 1, int32(idleWait.Milliseconds())
+				request.MinBytes = 1
+				request.MaxWaitMillis = int32(idleWait.Milliseconds())
 			}
 			return request, q
 		case alarm == nil:
@@ -129,8 +135,11 @@ func (p *partition) trim(bytes, items int) {
 		items = 1
 	}
 	for n := len(p.queue); n > items && p.bytes > bytes && p.queue[n-1].chunk != nil; n-- {
-		p.bytes, p.fetchAt, p.lagging = p.bytes-p.queue[n-1].chunk.Size(), max(p.queue[n-1].from, p.decodeAt), true
-		p.queue, p.trimmed = slices.Delete(p.queue, n-1, n), true
+		p.bytes = p.bytes - p.queue[n-1].chunk.Size()
+		p.fetchAt = max(p.queue[n-1].from, p.decodeAt)
+		p.lagging = true
+		p.queue = slices.Delete(p.queue, n-1, n)
+		p.trimmed = true
 	}
 }
 

@@ -47,7 +47,8 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 			continue
 		}
 		q.sent = time.Now()
-		q.brisk, c.last = q.sent.Sub(c.last) < briskTime, q.sent
+		q.brisk = q.sent.Sub(c.last) < briskTime
+		c.last = q.sent
 		if timedOut && q.backlog { // the broker may need longer to read it from disk
 			request.MinBytes = 1
 			request.MaxWaitMillis = int32(f.client.Timeout().Milliseconds())
@@ -67,7 +68,8 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 		if len(outOfRange) > 0 {
 			failure = errors.Join(failure, f.reset(ctx, broker, outOfRange, q))
 		}
-		if f.report(ctx, broker, failure); response != nil && response.ThrottleMillis > 0 {
+		f.report(ctx, broker, failure)
+		if response != nil && response.ThrottleMillis > 0 {
 			cluster.Sleep(ctx, min(time.Duration(response.ThrottleMillis)*time.Millisecond, maxThrottle))
 		}
 	}
@@ -89,7 +91,9 @@ func newQuery(partitions []*partition) *query {
 	q := &query{asked: make(map[record.Partition]asked, len(partitions)), names: map[record.TopicID]string{}}
 	for _, p := range partitions {
 		brisk := p.brisk && !p.held && (len(p.queue) == 0 || time.Since(p.queue[0].arrived) < briskTime)
-		q.asked[p.id], q.names[p.topicID], q.backlog = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, brisk}, p.id.Topic, q.backlog || p.lagging
+		q.asked[p.id] = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, brisk}
+		q.names[p.topicID] = p.id.Topic
+		q.backlog = q.backlog || p.lagging
 	}
 	return q
 }
@@ -108,8 +112,11 @@ func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Du
 		return -1
 	})
 	request := kmsg.NewPtrFetchRequest()
-	request.IsolationLevel, request.MaxWaitMillis = cluster.Isolation(f.cfg.ReadCommitted), int32(wait.Milliseconds())
-	request.ReplicaID, request.MinBytes, request.MaxBytes = -1, int32(min(f.cfg.MinBytes, size)), int32(size)
+	request.IsolationLevel = cluster.Isolation(f.cfg.ReadCommitted)
+	request.MaxWaitMillis = int32(wait.Milliseconds())
+	request.ReplicaID = -1
+	request.MinBytes = int32(min(f.cfg.MinBytes, size))
+	request.MaxBytes = int32(size)
 	if time.Now().After(f.leadersUntil) {
 		request.Rack = f.cfg.Rack
 	}
@@ -129,10 +136,13 @@ func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Du
 		}
 		i := len(request.Topics) - 1
 		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
-			i, request.Topics = i+1, append(request.Topics, kmsg.FetchRequestTopic{Topic: p.id.Topic, TopicID: p.topicID})
+			i++
+			request.Topics = append(request.Topics, kmsg.FetchRequestTopic{Topic: p.id.Topic, TopicID: p.topicID})
 		}
 		entry := kmsg.NewFetchRequestTopicPartition()
-		entry.Partition, entry.FetchOffset, entry.PartitionMaxBytes = p.id.ID, p.fetchAt, int32(most)
+		entry.Partition = p.id.ID
+		entry.FetchOffset = p.fetchAt
+		entry.PartitionMaxBytes = int32(most)
 		entry.CurrentLeaderEpoch = p.leader.Epoch // so that no later leader answers before the position is validated
 		request.Topics[i].Partitions = append(request.Topics[i].Partitions, entry)
 	}

@@ -19,7 +19,8 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 	var ids []record.Partition
 	dated := &query{asked: map[record.Partition]asked{}}
 	for _, p := range partitions {
-		if ids = append(ids, p.id); min(q.asked[p.id].epoch, q.asked[p.id].leader.Epoch) != record.NoEpoch {
+		ids = append(ids, p.id)
+		if min(q.asked[p.id].epoch, q.asked[p.id].leader.Epoch) != record.NoEpoch {
 			dated.asked[p.id] = q.asked[p.id]
 		}
 	}
@@ -35,7 +36,8 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 	unvalidated := failure != nil
 	for _, p := range partitions {
 		_, hasEpoch := dated.asked[p.id]
-		start, end := starts[p.id].At, ends[p.id].At
+		start := starts[p.id].At
+		end := ends[p.id].At
 		outside := func(resumeAt int64) {
 			f.alert(p, "the position is outside the log", "log_start", start, "log_end", end, "resume_at", resumeAt)
 		}

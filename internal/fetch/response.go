@@ -68,15 +68,20 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Parti
 				return nil, fmt.Errorf("the response has topic %q, partition %d unasked or twice", id.Topic, id.ID)
 			}
 			res := &result{err: cluster.Err(p.ErrorCode), replica: p.PreferredReadReplica}
-			res.Partition, res.Next, res.HighWaterMark, res.Readable = id, a.offset, p.HighWatermark, p.HighWatermark
+			res.Partition = id
+			res.Next = a.offset
+			res.HighWaterMark = p.HighWatermark
+			res.Readable = p.HighWatermark
 			if f.cfg.ReadCommitted {
 				aborted := make([]record.Transaction, len(p.AbortedTransactions))
 				for i, txn := range p.AbortedTransactions {
 					aborted[i] = record.Transaction{Producer: txn.ProducerID, FirstOffset: txn.FirstOffset}
 				}
-				res.Aborted, res.Readable = record.NewAborted(aborted), p.LastStableOffset
+				res.Aborted = record.NewAborted(aborted)
+				res.Readable = p.LastStableOffset
 			}
-			if results[id] = res; res.err == nil {
+			results[id] = res
+			if res.err == nil {
 				res.chunks, res.err = res.Split(p.RecordBatches, f.cfg.BatchLimit, q.brisk && a.brisk && len(p.RecordBatches) >= shareBytes)
 			}
 		}
@@ -106,7 +111,8 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.responses++
-	now, crowded := time.Now(), hasRecords(results)
+	now := time.Now()
+	crowded := hasRecords(results)
 	for _, p := range f.partitions {
 		if !f.stands(p, q) {
 			continue
@@ -118,7 +124,8 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 		switch {
 		case p.broker != p.leader.Broker && (err != nil || now.After(p.followUntil)): // the leader knows better
 			if err != nil { // or the leader would send it straight back
-				f.leadersUntil, failure = now.Add(followerPause), fmt.Errorf("turning from a follower to the leader: %w", p.failure(err))
+				f.leadersUntil = now.Add(followerPause)
+				failure = fmt.Errorf("turning from a follower to the leader: %w", p.failure(err))
 			}
 			f.serve(p, p.leader.Broker)
 			continue
@@ -163,7 +170,9 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 	for _, chunk := range res.chunks {
 		p.bytes += chunk.Size()
 		f.push(p, queued{chunk: chunk, from: p.fetchAt, arrived: now})
-		p.fetchAt, p.served, p.trimmed = chunk.Next(), f.responses, false
+		p.fetchAt = chunk.Next()
+		p.served = f.responses
+		p.trimmed = false
 	}
 	// It may have got nothing only because the response was full.
 	p.lagging = res.err == nil && res.Readable > p.fetchAt && (res.Largest > 0 || crowded)
@@ -173,7 +182,8 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 	if res.err != nil {
 		return res.err
 	}
-	p.end, p.endAt = res.HighWaterMark, now
+	p.end = res.HighWaterMark
+	p.endAt = now
 	if res.replica >= 0 && f.cfg.Rack != "" {
 		p.followUntil = now.Add(followerTime)
 		f.serve(p, res.replica)

@@ -25,9 +25,11 @@ func (f *Fetcher) route(ctx context.Context) {
 		}
 		err = f.follow(err)
 		wait := refreshPeriod
-		if maxAge = refreshPeriod / 2; err != nil {
+		maxAge = refreshPeriod / 2
+		if err != nil {
 			f.log.Retrying("cannot find a partition's leader", err)
-			wait, maxAge = 4*rerouteGap, rerouteGap
+			wait = 4 * rerouteGap
+			maxAge = rerouteGap
 		}
 		cluster.Sleep(ctx, rerouteGap)
 		select {
@@ -86,7 +88,8 @@ func (f *Fetcher) assignLeaders() (failure error) {
 // serve has p fetched from a broker, and starts that broker's goroutine if it has
 // none. The caller holds f.mu.
 func (f *Fetcher) serve(p *partition, broker int32) {
-	if p.broker = broker; broker != cluster.NoLeader && !f.started[broker] && f.ctx.Err() == nil {
+	p.broker = broker
+	if broker != cluster.NoLeader && !f.started[broker] && f.ctx.Err() == nil {
 		f.started[broker] = true
 		f.spawn(func() { f.fetchFrom(f.ctx, broker) })
 	}
@@ -119,7 +122,8 @@ func (f *Fetcher) watchEnds(ctx context.Context) {
 		f.mu.Lock()
 		for _, p := range f.partitions {
 			if end, ok := ends[p.id]; ok && p.endAt.Before(asked) {
-				p.end, p.endAt = end.At, asked
+				p.end = end.At
+				p.endAt = asked
 			}
 		}
 		f.mu.Unlock()

@@ -78,7 +78,8 @@ func TestASinkWithNoLimitGetsTheCeiling(t *testing.T) {
 		"one failing partition": func(w *world) {
 			left := 0
 			w.troubled = func() bool {
-				if left--; w.dice.IntN(100) == 0 {
+				left--
+				if w.dice.IntN(100) == 0 {
 					left = 8
 				}
 				return left > 0
@@ -178,7 +179,8 @@ func TestATokenBucketIsUsedAndSeldomEmptied(t *testing.T) {
 			w, rate, tokens, taken, refused := newWorld(seed, unlimited, 200*ms), 40.0, 40.0, 0, 0
 			filled := w.now
 			w.refuse = func(Request) (Outcome, bool) {
-				if tokens, filled = min(rate, tokens+rate*w.now.Sub(filled).Seconds()), w.now; tokens < 1 {
+				tokens, filled = min(rate, tokens+rate*w.now.Sub(filled).Seconds()), w.now
+				if tokens < 1 {
 					return Outcome{Answer: Throttled, Took: refusal, Hold: time.Second}, true
 				}
 				tokens--

@@ -138,7 +138,8 @@ func (g *Gate) room(r Request) int {
 func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.request = r; s.turn == 0 {
+	s.request = r
+	if s.turn == 0 {
 		s.turns++
 		s.turn = s.turns
 	}
@@ -160,7 +161,10 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 	if room <= 0 {
 		return Pass{}, false
 	}
-	s.turn, s.calls, s.running, s.alone = 0, s.calls+1, s.running+1, r.Alone
+	s.turn = 0
+	s.calls++
+	s.running++
+	s.alone = r.Alone
 	pass := Pass{Request: r, valid: true, era: s.era, beside: s.running}
 	if s.tuner != nil {
 		pass.round = s.tuner.enrol(now, s.running-s.hung)
@@ -208,7 +212,8 @@ func (s *Seat) Hang(p *Pass) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p.valid && !p.hung {
-		p.hung, s.hung = true, s.hung+1
+		p.hung = true
+		s.hung++
 		s.wakeOthers()
 	}
 }
@@ -226,7 +231,9 @@ func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.wakeOthers()
-	if s.calls, s.running = s.calls-1, s.running-1; p.hung {
+	s.calls--
+	s.running--
+	if p.hung {
 		s.hung--
 	}
 	if s.tuner != nil {
@@ -234,12 +241,15 @@ func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
 	}
 	switch o.Answer {
 	case Taken, Judged:
-		if s.failures, s.takenAt = 0, now; p.era == s.era {
+		s.failures = 0
+		s.takenAt = now
+		if p.era == s.era {
 			s.ramp = min(s.ramp+2, s.cfg.Ceiling)
 		}
 		s.ration.taken(now, o.Took)
 	case Throttled:
-		if s.hold(now, o.Hold); p.era == s.era {
+		s.hold(now, o.Hold)
+		if p.era == s.era {
 			s.era++
 			s.ration.throttled(now, o.Hold, min(p.beside, s.limit()))
 		}
@@ -248,7 +258,8 @@ func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
 		if s.tuner == nil || p.Troubled && now.Sub(s.takenAt) < s.tuner.silence() {
 			break
 		}
-		if s.failures++; s.failures >= failureRun {
+		s.failures++
+		if s.failures >= failureRun {
 			s.setBack(p, max(1, min(s.ramp, s.running)))
 		}
 	case Nothing:
@@ -272,14 +283,16 @@ func (g *Gate) Halt() {
 // Holding reports whether no call may start. It reads the clock only if there has been a hold.
 func (g *Gate) Holding(now func() time.Time) bool {
 	g.mu.Lock()
-	halted, until := g.halted, g.holdUntil
+	halted := g.halted
+	until := g.holdUntil
 	g.mu.Unlock()
 	return halted || !until.IsZero() && now().Before(until)
 }
 
 func (g *Gate) hold(now time.Time, d time.Duration) {
 	if until := now.Add(d); until.After(g.holdUntil) {
-		g.held, g.holdUntil = g.held+min(d, until.Sub(g.holdUntil)), until
+		g.held = g.held + min(d, until.Sub(g.holdUntil))
+		g.holdUntil = until
 	}
 }
 
@@ -287,7 +300,8 @@ func (g *Gate) hold(now time.Time, d time.Duration) {
 // the probes of an outage.
 func (g *Gate) setBack(p Pass, ramp int) {
 	if p.era == g.era {
-		if g.era++; g.tuner != nil && g.ramp > 1 {
+		g.era++
+		if g.tuner != nil && g.ramp > 1 {
 			g.tuner.retreat(g.running + 1)
 		}
 	}
@@ -310,7 +324,8 @@ func (g *Gate) State(now time.Time) State {
 	defer g.mu.Unlock()
 	s := State{Limit: g.limit(), Held: g.held, Halted: g.halted, Hung: g.hung, Convictions: g.convictions}
 	if now.Before(g.holdUntil) {
-		s.HoldUntil, s.Held = g.holdUntil, g.held-g.holdUntil.Sub(now)
+		s.HoldUntil = g.holdUntil
+		s.Held -= g.holdUntil.Sub(now)
 	}
 	return s
 }

@@ -22,7 +22,8 @@ func (g *Gate) GiveUp(now time.Time) bool {
 	defer g.mu.Unlock()
 	q := &g.quota
 	for len(q.spendings) > 0 && now.Sub(q.spendings[0].at) >= g.cfg.Per {
-		q.spent, q.spendings = q.spent-q.spendings[0].messages, q.spendings[1:]
+		q.spent -= q.spendings[0].messages
+		q.spendings = q.spendings[1:]
 	}
 	if q.spent >= g.cfg.GiveUps {
 		return false

@@ -59,7 +59,9 @@ func (r *round) read(now time.Time) (reading, bool) {
 	var n, sum, squares float64
 	for _, s := range r.seconds {
 		if s <= straggler*r.median {
-			n, sum, squares = n+1, sum+s, squares+s*s
+			n++
+			sum += s
+			squares += s * s
 		}
 	}
 	mean := sum / n

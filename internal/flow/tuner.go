@@ -75,7 +75,9 @@ func (t *tuner) enrol(now time.Time, running int) uint64 {
 	if r.enrolled == r.want {
 		return 0
 	}
-	r.enrolled, r.lastIn, r.peak = r.enrolled+1, now, max(r.peak, running)
+	r.enrolled++
+	r.lastIn = now
+	r.peak = max(r.peak, running)
 	return r.number
 }
 
@@ -92,7 +94,8 @@ func (t *tuner) observe(now time.Time, round uint64, o Outcome) {
 	switch r := &t.round; {
 	case round != r.number:
 	case o.Answer == Nothing || o.Answer == Throttled || o.Answer == Failed || size < t.size/2:
-		r.enrolled, r.want = r.enrolled-1, max(r.want-1, minSample)
+		r.enrolled--
+		r.want = max(r.want-1, minSample)
 	default:
 		r.seconds = append(r.seconds, max(o.Took, time.Microsecond).Seconds())
 	}
@@ -117,8 +120,10 @@ func (t *tuner) adjust(now time.Time, r reading) {
 	if r.high(2) < t.base {
 		t.base = r.high(1)
 	}
-	t.last, t.summit = r, max(t.summit, r.calls)
-	places, full := t.places(r), int(r.calls) >= t.calls()
+	t.last = r
+	t.summit = max(t.summit, r.calls)
+	places := t.places(r)
+	full := int(r.calls) >= t.calls()
 	if full { // the fraction carries over, or a small limit could never grow
 		places *= t.limit / r.calls
 	}
@@ -131,7 +136,8 @@ func (t *tuner) adjust(now time.Time, r reading) {
 	case limit < largeCut*t.summit:
 		t.descend(r)
 	default:
-		if t.calm = min(t.calm, 0); t.dueAt.IsZero() {
+		t.calm = min(t.calm, 0)
+		if t.dueAt.IsZero() {
 			period := max(leastPeriod, time.Millisecond<<bits.Len64(uint64(callsBetweenDescents*1000*t.base)))
 			t.dueAt = now.Truncate(period).Add(period)
 		}
@@ -141,7 +147,8 @@ func (t *tuner) adjust(now time.Time, r reading) {
 
 // descend goes straight to the places that the present base would leave, if those are fewer.
 func (t *tuner) descend(from reading) {
-	t.from, t.last = from, from
+	t.from = from
+	t.last = from
 	share := 0.5
 	if t.doubts > 0 {
 		share = 0.25
@@ -154,7 +161,8 @@ func (t *tuner) descend(from reading) {
 func (t *tuner) goDown(r reading) {
 	agrees := r.latency < tolerance*t.base && r.high(2)*tolerance > t.base
 	falling := t.last == t.from || r.high(1) < stillFalling*t.last.latency
-	if t.last = r; !agrees && falling && r.calls > 1 {
+	t.last = r
+	if !agrees && falling && r.calls > 1 {
 		t.set(r.calls / 2)
 		return
 	}
@@ -162,16 +170,22 @@ func (t *tuner) goDown(r reading) {
 		t.base = r.high(1)
 	}
 	places := t.places(t.from)
-	if t.doubts--; !agrees {
+	t.doubts--
+	if !agrees {
 		t.doubts = confirmations
 	}
-	t.from, t.summit, t.calm = reading{}, 0, min(t.calm, 0)
+	t.from = reading{}
+	t.summit = 0
+	t.calm = min(t.calm, 0)
 	t.set(places + step(places))
 }
 
 // retreat answers a sink that fails, with running calls at the time.
 func (t *tuner) retreat(running int) {
 	limit := min(t.limit, float64(max(running, t.round.peak, int(t.last.calls))))
-	t.from, t.dueAt, t.summit, t.calm = reading{}, time.Time{}, 0, -waryRounds
+	t.from = reading{}
+	t.dueAt = time.Time{}
+	t.summit = 0
+	t.calm = -waryRounds
 	t.set(retreatTo * limit)
 }

@@ -78,7 +78,8 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 			shares[a.MemberID] = share.partitions
 		}
 	}
-	assignments, m.plan = nil, map[string][]record.Partition{}
+	assignments = nil
+	m.plan = map[string][]record.Partition{}
 	for _, member := range members {
 		share := assignment{partitions: shares[member.MemberID], withheld: holding && subscriptions[member.MemberID].ours}
 		m.plan[sortKey(member)] = share.partitions

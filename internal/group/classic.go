@@ -185,7 +185,8 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 	joined(m.generation)
 	request := &kmsg.SyncGroupRequest{Group: m.cfg.Group, Generation: m.generation, MemberID: m.id, InstanceID: m.instance()}
 	if response.LeaderID == m.id {
-		if request.GroupAssignment, err = m.assign(ctx, response); err != nil {
+		request.GroupAssignment, err = m.assign(ctx, response)
+		if err != nil {
 			return grant{}, fmt.Errorf("assigning partitions: %w", err)
 		}
 	}
@@ -226,7 +227,8 @@ func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Pa
 	}
 	mine := subscription{topics: topics, nudge: m.nudge, holding: len(held) > 0}
 	if m.cfg.InstanceID == "" { // a static member's successor would differ, and some brokers rebalance for that
-		mine.generation, mine.previous = m.generation, m.previous
+		mine.generation = m.generation
+		mine.previous = m.previous
 	}
 	for _, balancer := range eager {
 		request.Protocols = append(request.Protocols, kmsg.JoinGroupRequestProtocol{Name: balancer.ProtocolName(), Metadata: mine.encode()})

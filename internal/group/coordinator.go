@@ -14,14 +14,17 @@ import (
 
 // ask sends a call to the group's coordinator. code finds the response's error.
 func ask[T kmsg.Response](ctx context.Context, m *Member, lane *cluster.Lane, call cluster.Call, code func(T) int16) (response T, err error) {
-	if call.Broker, err = m.findCoordinator(ctx); err != nil {
+	call.Broker, err = m.findCoordinator(ctx)
+	if err != nil {
 		return response, err
 	}
-	if response, err = cluster.Do[T](ctx, lane, call); err != nil {
+	response, err = cluster.Do[T](ctx, lane, call)
+	if err != nil {
 		m.coordinator.Store(cluster.AnyBroker)
 		return response, err
 	}
-	if err = cluster.Err(code(response)); err == nil {
+	err = cluster.Err(code(response))
+	if err == nil {
 		return response, nil
 	}
 	if errors.Is(err, kafka.NotCoordinatorForGroup) || errors.Is(err, kafka.GroupCoordinatorNotAvailable) {

@@ -108,7 +108,8 @@ func (s *session) ungranted() (drain, unstarted []record.Partition) {
 		case h.stage == starting:
 			unstarted = append(unstarted, p)
 		case !busy:
-			drain, s.held[p] = append(drain, p), holding{h.topicID, draining}
+			drain = append(drain, p)
+			s.held[p] = holding{h.topicID, draining}
 		}
 	}
 	slices.SortFunc(drain, record.Partition.Compare)
@@ -140,7 +141,9 @@ func (s *session) keep(starter *starter) {
 			s.Release(unstarted)
 		}
 		g, _ := s.standing()
-		if change.Generation, change.Revoked = g.generation, drain; g.generation != told || len(change.Starts)+len(drain) > 0 {
+		change.Generation = g.generation
+		change.Revoked = drain
+		if g.generation != told || len(change.Starts)+len(drain) > 0 {
 			select {
 			case s.changes <- change:
 			case <-s.live.Done():

@@ -76,7 +76,9 @@ type Member struct {
 // share a client and a history.
 func NewMember(cfg Config, client *cluster.Client, history *History, log *logs.Logger) *Member {
 	m := &Member{cfg: cfg, client: client, history: history, log: log}
-	m.membership, m.commits, m.fetches = client.NewLane(), client.NewLane(), fetch.NewLane(cfg.Fetch, client)
+	m.membership = client.NewLane()
+	m.commits = client.NewLane()
+	m.fetches = fetch.NewLane(cfg.Fetch, client)
 	m.coordinator.Store(cluster.AnyBroker)
 	m.commitBytes.Store(maxCommitBytes)
 	return m
@@ -182,7 +184,8 @@ func (m *Member) attempted(ctx context.Context, err error) {
 	case errors.Is(err, errUnreleased):
 		err = fmt.Errorf("instance %q is still in the group; it is freed when its session ends, unless another process has the same InstanceID: %w", m.cfg.InstanceID, err)
 	}
-	if m.observe(&m.status.Join, time.Now(), err); err != nil && !settling(m.Status().Join) {
+	m.observe(&m.status.Join, time.Now(), err)
+	if err != nil && !settling(m.Status().Join) {
 		m.log.Retrying("cannot join the group", err)
 	}
 }

@@ -43,9 +43,13 @@ func decodeSubscription(data []byte) (s subscription, err error) {
 	var meta kmsg.ConsumerMemberMetadata
 	err = meta.ReadFrom(asVersion0(data))
 	user, ours := bytes.CutPrefix(meta.UserData, []byte(userDataTag))
-	if s.topics, s.ours = meta.Topics, ours; ours {
+	s.topics = meta.Topics
+	s.ours = ours
+	if ours {
 		r := kbin.Reader{Src: user} // which gives zeros past the end
-		s.nudge, s.holding, s.generation = r.Int32(), r.Bool(), r.Int32()
+		s.nudge = r.Int32()
+		s.holding = r.Bool()
+		s.generation = r.Int32()
 		previous, _ := decodeAssignment(r.Src)
 		s.previous = previous.partitions
 	}

@@ -43,7 +43,8 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 	if m.id == "" {
 		m.id = rand.Text()
 	}
-	term, sent := m.serverTimeout(ctx), time.Now()
+	term := m.serverTimeout(ctx)
+	sent := time.Now()
 	response, err := m.sendBeat(ctx, joinEpoch, nil)
 	if errors.Is(err, kafka.UnsupportedVersion) || errors.Is(err, cluster.ErrUnsupported) {
 		m.id = ""
@@ -70,7 +71,8 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 	term = min(cmp.Or(term, defaultBeats*interval), m.cfg.SessionTimeout)
 	return m.begin(ctx, read(ctx, response), layout, sent.Add(term), func(s *session) {
 		s.heartbeat(term, interval, s.unclaimed, func(epoch int32) error {
-			now, held := time.Now(), s.claims()
+			now := time.Now()
+			held := s.claims()
 			response, err := m.sendBeat(s.live, epoch, held)
 			if err != nil {
 				return err

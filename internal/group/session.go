@@ -126,7 +126,8 @@ func (s *session) Close() {
 	s.expiry.Stop()
 	s.fetcher.Wait()
 	s.m.ended()
-	if s.m.nudge = 0; !errors.Is(context.Cause(s.revoked), kafka.RebalanceInProgress) {
+	s.m.nudge = 0
+	if !errors.Is(context.Cause(s.revoked), kafka.RebalanceInProgress) {
 		s.m.nudge = s.grant.generation
 	}
 	if cause := context.Cause(s.live); !errors.Is(cause, errClosed) {
@@ -206,7 +207,8 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 			continue
 		}
 		s.m.observe(&s.m.status.Heartbeat, sent, nil)
-		pause, backoff = interval, cluster.Backoff{}
+		pause = interval
+		backoff = cluster.Backoff{}
 	}
 }
 

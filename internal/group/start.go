@@ -41,7 +41,8 @@ func (s *session) start(ctx context.Context, layout cluster.Layout) error {
 	var backoff cluster.Backoff
 	for began := time.Now(); ; {
 		starts, err := st.attempt()
-		if s.first.Starts = append(s.first.Starts, starts...); s.live.Err() != nil {
+		s.first.Starts = append(s.first.Starts, starts...)
+		if s.live.Err() != nil {
 			return context.Cause(s.live)
 		}
 		if len(st.faults) == 0 || err == nil && time.Since(began) >= startPatience {
@@ -201,8 +202,10 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 			delete(s.chosen, start.Partition)
 			continue
 		}
-		if failures[start.Partition] = result.Err; !result.Refused {
-			start.Unsure, groupErr = true, result.Err
+		failures[start.Partition] = result.Err
+		if !result.Refused {
+			start.Unsure = true
+			groupErr = result.Err
 		}
 		s.chosen[start.Partition] = start
 	}
@@ -223,7 +226,8 @@ func (s *starter) note(left []record.Partition, failures cluster.Failures) {
 		fault.Observe(time.Now(), failures[p])
 		faults[p] = fault
 	}
-	if s.faults = faults; len(left) > 0 && s.live.Err() == nil && !settling(faults[left[0]]) {
+	s.faults = faults
+	if len(left) > 0 && s.live.Err() == nil && !settling(faults[left[0]]) {
 		p := left[0]
 		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(left))
 	}

@@ -136,15 +136,22 @@ func (b *Block) Fill(msgs []kafka.Message, from int) {
 		stamp  time.Time
 	)
 	for i := range entries {
-		e, m := &entries[i], &msgs[i]
+		e := &entries[i]
+		m := &msgs[i]
 		if e.millis != millis {
-			if millis, stamp = e.millis, (time.Time{}); millis > 0 {
+			millis = e.millis
+			stamp = time.Time{}
+			if millis > 0 {
 				stamp = time.UnixMilli(millis).UTC()
 			}
 		}
-		m.Topic, m.Partition = b.Partition.Topic, int(b.Partition.ID)
-		m.Offset, m.HighWaterMark, m.Time = e.offset, b.HighWaterMark, stamp
-		m.Key, m.Value = b.slice(e.key, e.keyLen), b.slice(e.value, e.valueLen)
+		m.Topic = b.Partition.Topic
+		m.Partition = int(b.Partition.ID)
+		m.Offset = e.offset
+		m.HighWaterMark = b.HighWaterMark
+		m.Time = stamp
+		m.Key = b.slice(e.key, e.keyLen)
+		m.Value = b.slice(e.value, e.valueLen)
 	}
 	if b.headers > 0 {
 		b.fillHeaders(msgs, entries)
@@ -174,7 +181,9 @@ func (b *Block) fillHeaders(msgs []kafka.Message, entries []entry) {
 				headers[j].Key = string(key)
 			}
 		}
-		msgs[i].Headers, previous, free = headers, headers, free[n:]
+		msgs[i].Headers = headers
+		previous = headers
+		free = free[n:]
 	}
 }
 

@@ -50,11 +50,13 @@ func (f *Fetched) Split(data []byte, limit int, share bool) (chunks []*Chunk, er
 	for {
 		n := 0
 		for rest := data; len(rest) > atMagic; rest = data[n:] {
-			if err = checkPrefix(rest, limit); err != nil {
+			err = checkPrefix(rest, limit)
+			if err != nil {
 				break
 			}
 			length := int(batchLen(rest))
-			if f.Largest = max(f.Largest, length); length > len(rest) || n > 0 && n+length > chunkSize {
+			f.Largest = max(f.Largest, length)
+			if length > len(rest) || n > 0 && n+length > chunkSize {
 				break
 			}
 			if b := nextBatch(rest); b.next() > f.Next {
@@ -67,7 +69,8 @@ func (f *Fetched) Split(data []byte, limit int, share bool) (chunks []*Chunk, er
 			break
 		}
 		part := data[:n]
-		if data = data[n:]; !share {
+		data = data[n:]
+		if !share {
 			part = bytes.Clone(part)
 		}
 		chunks = append(chunks, &Chunk{data: part[:n:n], size: n, next: f.Next, fetched: f})

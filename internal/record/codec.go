@@ -54,7 +54,8 @@ func (c *codecs) expand(dst, src []byte, codec byte, limit int) (out []byte, err
 		out, err = c.expandZstd(dst, src, limit)
 	default:
 		var r io.Reader
-		if r, err = c.stream(src, codec); err == nil {
+		r, err = c.stream(src, codec)
+		if err == nil {
 			out, err = readAll(dst, r, limit)
 		}
 	}
@@ -72,7 +73,8 @@ func described(err error, codec byte, limit int) error {
 }
 
 func (c *codecs) stream(src []byte, codec byte) (io.Reader, error) {
-	switch c.src.Reset(src); codec {
+	c.src.Reset(src)
+	switch codec {
 	case codecGzip:
 		return &c.gzip, c.gzip.Reset(&c.src)
 	case codecLZ4:
@@ -113,7 +115,8 @@ func (c *codecs) measure(src []byte, codec byte, limit int) (int, error) {
 		size, err = io.Copy(io.Discard, io.LimitReader(r, int64(limit)+1))
 	}
 	if size > int64(limit) || overZstdLimit(err) {
-		size, err = 0, errOverLimit
+		size = 0
+		err = errOverLimit
 	}
 	return int(size), described(err, codec, limit)
 }
@@ -147,14 +150,17 @@ func overZstdLimit(err error) bool {
 func (c *codecs) expandZstd(dst, src []byte, limit int) (_ []byte, err error) {
 	decoder := c.zstd
 	if limit != c.zstdLimit {
-		if decoder, err = newZstd(nil, limit); err != nil {
+		decoder, err = newZstd(nil, limit)
+		if err != nil {
 			return nil, err
 		}
 		if limit <= maxScratch { // another would keep the last of its large buffers
-			c.zstd, c.zstdLimit = decoder, limit
+			c.zstd = decoder
+			c.zstdLimit = limit
 		}
 	}
-	if dst, err = decoder.DecodeAll(src, dst); overZstdLimit(err) {
+	dst, err = decoder.DecodeAll(src, dst)
+	if overZstdLimit(err) {
 		return nil, errOverLimit
 	}
 	return dst, err
@@ -169,7 +175,8 @@ func eachSnappy(src []byte, f func(block []byte) error) (err error) {
 			return io.ErrUnexpectedEOF
 		}
 		end := 4 + int(binary.BigEndian.Uint32(src))
-		err, src = f(src[4:end]), src[end:]
+		err = f(src[4:end])
+		src = src[end:]
 	}
 	return err
 }

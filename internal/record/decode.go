@@ -47,16 +47,20 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 	}
 	var count int
 	count, block.inPlace = c.plain()
-	count, block.memory = min(count, d.limit/MessageSize), d.Memory
+	count = min(count, d.limit/MessageSize)
+	block.memory = d.Memory
 	switch {
 	case !block.inPlace && d.Memory.Recycle:
-		block.data, block.entries = d.scratch[:0], d.Memory.entries.get(d.records)
+		block.data = d.scratch[:0]
+		block.entries = d.Memory.entries.get(d.records)
 	case !block.inPlace:
 		block.data = d.scratch[:0]
 	case d.Memory.Recycle:
-		block.data, block.entries = c.data, d.Memory.entries.get(count)
+		block.data = c.data
+		block.entries = d.Memory.entries.get(count)
 	default:
-		block.data, block.entries = c.data, make([]entry, 0, count)
+		block.data = c.data
+		block.entries = make([]entry, 0, count)
 	}
 	var err error
 	for !c.Done() && err == nil {
@@ -64,9 +68,11 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 		if !block.inPlace && (len(block.data) >= chunkSize || b.leaderEpoch() != block.LeaderEpoch) || block.reserved > 0 {
 			break
 		}
-		if err = d.add(block, c); err == nil {
+		err = d.add(block, c)
+		if err == nil {
 			block.Span.To = max(block.Span.To, b.next())
-			c.data, c.inflated = c.data[len(b):], 0
+			c.data = c.data[len(b):]
+			c.inflated = 0
 		}
 	}
 	if !block.inPlace && block.reserved == 0 {
@@ -89,16 +95,21 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 // part separates a block that has been expanded into the scratch buffer from that. The block
 // keeps a recycled buffer that it fills well, and otherwise gets a copy.
 func (d *Decoder) part(block *Block) {
-	data, pool := block.data, &d.Memory.buffers
-	switch d.records = block.Len(); {
+	data := block.data
+	pool := &d.Memory.buffers
+	d.records = block.Len()
+	switch {
 	case cap(data) > maxScratch:
 		d.scratch = nil
 	case !d.Memory.Recycle:
-		d.scratch, block.data = data, bytes.Clone(data)
+		d.scratch = data
+		block.data = bytes.Clone(data)
 	case 2*len(data) >= cap(data):
 		d.scratch = pool.get(cap(data))
 	default:
-		if d.scratch, block.data = data, append(pool.get(len(data)), data...); len(data) >= chunkSize {
+		d.scratch = data
+		block.data = append(pool.get(len(data)), data...)
+		if len(data) >= chunkSize {
 			d.scratch = pool.get(len(data) + len(data)/2)
 		}
 	}
@@ -113,10 +124,12 @@ func (d *Decoder) part(block *Block) {
 func (d *Decoder) expand(block *Block, c *Chunk) (data []byte, err error) {
 	b := nextBatch(c.data)
 	if c.inflated == 0 {
-		if data, err = d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), min(d.limit, maxScratch)); !errors.Is(err, errOverLimit) {
+		data, err = d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), min(d.limit, maxScratch))
+		if !errors.Is(err, errOverLimit) {
 			return data, err
 		}
-		if c.inflated, err = d.codecs.measure(b[batchHeadLen:], b.codec(), d.limit); err != nil {
+		c.inflated, err = d.codecs.measure(b[batchHeadLen:], b.codec(), d.limit)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -126,7 +139,8 @@ func (d *Decoder) expand(block *Block, c *Chunk) (data []byte, err error) {
 	case !d.Memory.reserve(size):
 		return nil, ErrNoRoom
 	default:
-		block.data, block.reserved = make([]byte, 0, size), size
+		block.data = make([]byte, 0, size)
+		block.reserved = size
 		return d.codecs.expand(block.data, b[batchHeadLen:], b.codec(), d.limit)
 	}
 }
@@ -167,13 +181,16 @@ func (d *Decoder) add(block *Block, c *Chunk) error {
 	var start, end int
 	if block.inPlace {
 		at := len(block.data) - len(c.data)
-		start, end = at+batchHeadLen, at+len(b)
+		start = at + batchHeadLen
+		end = at + len(b)
 	} else {
 		data, err := d.expand(block, c)
 		if err != nil {
 			return err
 		}
-		start, end, block.data = len(block.data), len(data), data
+		start = len(block.data)
+		end = len(data)
+		block.data = data
 	}
 	if b.count() > (end-start)/minRecordLen {
 		return errRecords
@@ -189,6 +206,7 @@ func (d *Decoder) add(block *Block, c *Chunk) error {
 	if int64(headers)*headerSize > room {
 		return errTooLarge(d.limit)
 	}
-	block.entries, block.headers = entries, block.headers+headers
+	block.entries = entries
+	block.headers += headers
 	return nil
 }

@@ -26,7 +26,8 @@ func EpochsBefore(epoch int32) Epochs { return Epochs{{-1, epoch}} }
 
 // Add says that the log from offset on is of epoch, whatever was known of it before.
 func (e *Epochs) Add(offset int64, epoch int32) {
-	if *e = (*e)[:e.index(offset-1)+1]; len(*e) == 0 || (*e)[len(*e)-1].Epoch != epoch {
+	*e = (*e)[:e.index(offset-1)+1]
+	if len(*e) == 0 || (*e)[len(*e)-1].Epoch != epoch {
 		*e = append(*e, EpochStart{offset, epoch})
 	}
 }
@@ -42,7 +43,8 @@ func (e Epochs) index(offset int64) int {
 // At returns the epoch of offset, and where the next one begins.
 func (e Epochs) At(offset int64) (epoch int32, end int64) {
 	i := e.index(offset)
-	epoch, end = NoEpoch, math.MaxInt64
+	epoch = NoEpoch
+	end = math.MaxInt64
 	if i >= 0 {
 		epoch = e[i].Epoch
 	}

@@ -16,21 +16,27 @@ func index(entries []entry, data []byte, at int, b batch, from int64) (_ []entry
 		n          = len(entries)
 	)
 	if b.is(logAppendTime) {
-		millis, useDelta = b.int64(atMaxMillis), 0
+		millis = b.int64(atMaxMillis)
+		useDelta = 0
 	}
 	entries = slices.Grow(entries, b.count())[:n+b.count()]
 	for range b.count() {
-		e, count := &entries[n], 0
+		e := &entries[n]
+		count := 0
 		next := parseSmall(e, data, at)
 		if next == 0 {
 			next, count = parse(e, data, at)
 		}
-		if at = next; next == 0 || e.offset <= previous || e.offset >= span {
+		at = next
+		if next == 0 || e.offset <= previous || e.offset >= span {
 			return nil, 0, false
 		}
 		previous = e.offset
-		if e.offset, e.millis = base+e.offset, millis+useDelta*e.millis; e.offset >= from {
-			n, headers = n+1, headers+count
+		e.offset = base + e.offset
+		e.millis = millis + useDelta*e.millis
+		if e.offset >= from {
+			n++
+			headers += count
 		}
 	}
 	return entries[:n], headers, at == len(data)
@@ -59,7 +65,10 @@ func parse(e *entry, data []byte, at int) (next, headers int) {
 	if at != len(rec) {
 		return 0, 0
 	}
-	e.key, e.keyLen, e.value, e.valueLen = int32(key), int32(keyLen), int32(value), int32(valueLen)
+	e.key = int32(key)
+	e.keyLen = int32(keyLen)
+	e.value = int32(value)
+	e.valueLen = int32(valueLen)
 	return at, int(count)
 }
 
@@ -94,7 +103,8 @@ func parseSmall(e *entry, data []byte, at int) (next int) {
 	millis, at := small(data, at+1)
 	offset, at := small(data, at)
 	keyLen, key := small(data, at)
-	if at = key + keyLen>>1; at+2 > len(data) {
+	at = key + keyLen>>1
+	if at+2 > len(data) {
 		return 0
 	}
 	valueLen, value := small(data, at)
@@ -104,8 +114,12 @@ func parseSmall(e *entry, data []byte, at int) (next int) {
 		return 0
 	}
 	// Field by field, because a literal is built on the stack and then copied.
-	e.offset, e.millis = int64(unzigzag(offset)), int64(unzigzag(millis))
-	e.key, e.keyLen, e.value, e.valueLen = int32(key), int32(unzigzag(keyLen)), int32(value), int32(unzigzag(valueLen))
+	e.offset = int64(unzigzag(offset))
+	e.millis = int64(unzigzag(millis))
+	e.key = int32(key)
+	e.keyLen = int32(unzigzag(keyLen))
+	e.value = int32(value)
+	e.valueLen = int32(unzigzag(valueLen))
 	return next
 }
 

@@ -24,7 +24,8 @@ func (d *Decoder) addLegacy(block *Block, b batch) error {
 		return errTooLarge(d.limit)
 	}
 	field := func(data []byte) (at, length int32) {
-		at, block.data = int32(len(block.data)), append(block.data, data...)
+		at = int32(len(block.data))
+		block.data = append(block.data, data...)
 		if data == nil {
 			return at, -1
 		}
@@ -34,7 +35,8 @@ func (d *Decoder) addLegacy(block *Block, b batch) error {
 		e := entry{offset: r.Offset, millis: r.Timestamp.UnixMilli()}
 		e.key, e.keyLen = field(r.Key)
 		e.value, e.valueLen = field(r.Value)
-		block.data, block.entries = append(block.data, 0), append(block.entries, e) // no headers
+		block.data = append(block.data, 0) // no headers
+		block.entries = append(block.entries, e)
 	}
 	return nil
 }
@@ -47,7 +49,8 @@ type budgeted struct {
 
 func (b *budgeted) Decompress(src []byte, codec kgo.CompressionCodecType) ([]byte, error) {
 	out, err := b.codecs.expand(nil, src, byte(codec), b.limit)
-	if b.left -= len(out); b.left < 0 {
+	b.left -= len(out)
+	if b.left < 0 {
 		return nil, errTooLarge(b.limit)
 	}
 	return out, err

@@ -14,7 +14,9 @@ func BlockOf(p Partition, from int64, msgs []kafka.Message) *Block {
 	end := msgs[len(msgs)-1].Offset + 1
 	b := &Block{Partition: p, Span: spans.Span{From: from, To: end}, HighWaterMark: end, Readable: end}
 	add := func(field []byte) (at, length int32) {
-		if at, length = int32(len(b.data)), int32(len(field)); field == nil {
+		at = int32(len(b.data))
+		length = int32(len(field))
+		if field == nil {
 			length = -1
 		}
 		b.data = append(b.data, field...)
@@ -33,7 +35,8 @@ func BlockOf(p Partition, from int64, msgs []kafka.Message) *Block {
 			b.data = append(binary.AppendVarint(b.data, int64(len(h.Key))), h.Key...)
 			b.data = append(binary.AppendVarint(b.data, length), h.Value...)
 		}
-		b.entries, b.headers = append(b.entries, e), b.headers+len(m.Headers)
+		b.entries = append(b.entries, e)
+		b.headers += len(m.Headers)
 	}
 	return b
 }

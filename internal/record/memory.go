@@ -33,7 +33,8 @@ func (m *Memory) reserve(bytes int) bool {
 	if m.large >= leastLarge && m.largeBytes+bytes > m.Large {
 		return false
 	}
-	m.large, m.largeBytes = m.large+1, m.largeBytes+bytes
+	m.large++
+	m.largeBytes += bytes
 	return true
 }
 
@@ -49,14 +50,18 @@ func (b *Block) Release(spoil bool) {
 	case m == nil:
 	case b.reserved > 0:
 		m.mu.Lock()
-		m.large, m.largeBytes = m.large-1, m.largeBytes-b.reserved
+		m.large--
+		m.largeBytes -= b.reserved
 		m.mu.Unlock()
 	case m.Recycle:
-		if m.entries.put(b.entries); !b.inPlace {
+		m.entries.put(b.entries)
+		if !b.inPlace {
 			m.buffers.put(b.data)
 		}
 	}
-	b.data, b.entries, b.reserved = nil, nil, 0
+	b.data = nil
+	b.entries = nil
+	b.reserved = 0
 }
 
 // A recycler keeps slices by their capacity, in eight classes for each doubling.

@@ -68,7 +68,8 @@ func decodeAll(d *Decoder, data []byte, from int64) (blocks []*Block, err error)
 	for _, chunk := range chunks {
 		for !chunk.Done() {
 			block, err := d.Decode(chunk, from)
-			if blocks, from = append(blocks, block), block.Span.To; err != nil {
+			blocks, from = append(blocks, block), block.Span.To
+			if err != nil {
 				return blocks, err
 			}
 		}

@@ -82,7 +82,8 @@ func encode(topic string, partition int32, p Payload, limit int) string {
 	w := bitWriter{data: data, used: 8 * len(data)}
 	end := p.Base - 1 // so that the first gap, which may be empty, is positive too
 	for _, span := range p.Settled {
-		gap, length := uint64(span.From-end), uint64(span.To-span.From)
+		gap := uint64(span.From - end)
+		length := uint64(span.To - span.From)
 		if w.used+gammaLen(gap)+gammaLen(length) > room {
 			break
 		}
@@ -141,7 +142,8 @@ func parse(data []byte) (p Payload, ok bool) {
 	p = Payload{Base: int64(base), LeaderEpoch: int32(epoch), Order: Order(data[0])}
 	r := bitReader{data: data[1+n+m:]}
 	for end := base - 1; !r.done(); { // wraps for base 0, and the first gap wraps it back
-		gap, length := r.gamma(), r.gamma()
+		gap := r.gamma()
+		length := r.gamma()
 		room := math.MaxInt64 - end
 		if gap == 0 || length == 0 || gap > room || length > room-gap {
 			return p, false

@@ -46,7 +46,8 @@ func CutTrail(topic string, partition int32, metadata string) (t Trail, rest str
 		if width <= 0 || n >= math.MaxInt64 {
 			return Trail{}, metadata
 		}
-		*field, data = int64(n), data[width:]
+		*field = int64(n)
+		data = data[width:]
 	}
 	return t, rest
 }

@@ -94,7 +94,8 @@ func main() {
 	ctx, cancel := context.WithTimeout(ctx, 2*o.duration+5*time.Minute)
 	err = run(ctx, o)
 	cancel()
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		log.Fatal(err)
 	}
 }

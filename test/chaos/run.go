@@ -53,7 +53,8 @@ func run(ctx context.Context, o options) (err error) {
 			log.Print("the ledger and the consumers' logs are in ", dir)
 		}
 	}()
-	if r.kafka, err = rig.StartApache(3, fmt.Sprint("group.consumer.session.timeout.ms=", session.Milliseconds())); err != nil {
+	r.kafka, err = rig.StartApache(3, fmt.Sprint("group.consumer.session.timeout.ms=", session.Milliseconds()))
+	if err != nil {
 		return err
 	}
 	defer r.kafka.Close()
@@ -67,13 +68,15 @@ func run(ctx context.Context, o options) (err error) {
 	if err := rig.CreateTopic(ctx, r.admin, topic, partitions); err != nil {
 		return err
 	}
-	if r.farm, err = proc.NewFarm(dir, r.kafka.Addrs, topic, &r.history); err != nil {
+	r.farm, err = proc.NewFarm(dir, r.kafka.Addrs, topic, &r.history)
+	if err != nil {
 		return err
 	}
 	err = r.play(ctx)
 	r.farm.Close()
 	report := r.history.Check(r.rules())
-	if r.print(report); len(report.Convicted) > 0 {
+	r.print(report)
+	if len(report.Convicted) > 0 {
 		err = errors.Join(err, fmt.Errorf("good messages were taken to end the process: %v", report.Convicted))
 	}
 	if _, longest := r.stalls(report); length(longest) >= maxStall {

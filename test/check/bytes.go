@@ -15,7 +15,8 @@ func Sums(msgs ...kafka.Message) []uint32 {
 			fields = append(fields, []byte(h.Key), h.Value)
 		}
 		for _, field := range fields {
-			if sums[i] = crc32.Update(sums[i], crc32.IEEETable, field) + 1; field == nil {
+			sums[i] = crc32.Update(sums[i], crc32.IEEETable, field) + 1
+			if field == nil {
 				sums[i]++
 			}
 		}
@@ -37,9 +38,12 @@ func (h *History) Wrote(ref Ref, sum uint32) {
 func (h *History) Saw(refs []Ref, sums []uint32) {
 	h.add(func(r *replay) {
 		for i, sum := range sums {
-			if want, declared := h.sums[refs[i]]; !declared {
+			want, declared := h.sums[refs[i]]
+			if !declared {
 				continue
-			} else if r.Compared++; sum != want {
+			}
+			r.Compared++
+			if sum != want {
 				r.violate(Bytes, "%v has other bytes than were written", refs[i])
 			}
 		}

@@ -113,7 +113,8 @@ func (r *replay) load(log map[Ref][]byte, changes []Change) {
 	for _, ref := range slices.SortedFunc(maps.Keys(log), func(a, b Ref) int { return cmp.Or(a.Life-b.Life, cmp.Compare(a.Offset, b.Offset)) }) {
 		m, p := &message{offset: ref.Offset, life: ref.Life}, r.partition(ref.Partition)
 		m.erased = erased(changes, ref.Partition, m, math.MaxInt)
-		if r.messages[ref] = m; slices.ContainsFunc(changes, func(c Change) bool { return c.Partition == ref.Partition && c.Life <= m.life }) {
+		r.messages[ref] = m
+		if slices.ContainsFunc(changes, func(c Change) bool { return c.Partition == ref.Partition && c.Life <= m.life }) {
 			p.later = append(p.later, m)
 		} else {
 			p.log = append(p.log, m)
@@ -293,7 +294,8 @@ func (r *replay) began(call *Call) {
 		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && t.begun[ref.Partition] != nil && !t.begun[ref.Partition][ref.Offset] {
 			t.begun[ref.Partition][ref.Offset] = true
 			t.open++
-			if r.WidestWindow = max(r.WidestWindow, t.window()); r.rules.Window > 0 && t.window() > r.rules.Window {
+			r.WidestWindow = max(r.WidestWindow, t.window())
+			if r.rules.Window > 0 && t.window() > r.rules.Window {
 				r.violate(Bounds, "with %v a member has begun %d uncommitted messages; the bound is %d", ref, t.window(), r.rules.Window)
 			}
 		}
@@ -305,7 +307,8 @@ func (r *replay) began(call *Call) {
 			r.violate(Batches, "%v should not have been delivered", ref)
 			continue
 		}
-		if inCall[m] = true; m.lane != nil {
+		inCall[m] = true
+		if m.lane != nil {
 			r.enterLane(call, ref, m, inCall)
 		}
 	}
@@ -352,8 +355,10 @@ func (r *replay) settle(refs []Ref, cutShort bool) {
 			r.Stalls = append(r.Stalls, Stall{ref.Partition, since, r.now})
 		}
 		p.lastSettle = r.now
-		if m.settled++; m.settled > 1 {
-			if r.Repeated++; r.rules.Graceful {
+		m.settled++
+		if m.settled > 1 {
+			r.Repeated++
+			if r.rules.Graceful {
 				r.violate(HandOver, "%v was settled twice", ref)
 			}
 		}
@@ -368,7 +373,8 @@ func (r *replay) isolated(stuck Partition, written map[Ref]time.Time, before tim
 		if ref.Partition == stuck || !at.Before(before) {
 			continue
 		}
-		if r.Isolated++; r.partitions[ref.Partition].stored <= ref.Offset {
+		r.Isolated++
+		if r.partitions[ref.Partition].stored <= ref.Offset {
 			r.violate(Isolation, "%v is not committed after %v, while %v is stuck", ref, r.now.Sub(at), stuck)
 		}
 	}

@@ -80,7 +80,8 @@ type Report struct {
 }
 
 func (r *Report) violate(g Guarantee, format string, args ...any) {
-	if r.Violations[g]++; r.Violations[g] == 1 {
+	r.Violations[g]++
+	if r.Violations[g] == 1 {
 		r.first[g] = fmt.Sprintf(format, args...)
 	}
 }

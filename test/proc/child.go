@@ -65,7 +65,8 @@ func (s spec) dial(ctx context.Context, network, address string) (net.Conn, erro
 	if err != nil {
 		return nil, err
 	}
-	if _, err = fmt.Fprintln(conn, address); err == nil {
+	_, err = fmt.Fprintln(conn, address)
+	if err == nil {
 		_, err = conn.Read(make([]byte, 1))
 	}
 	if err != nil {

@@ -59,7 +59,8 @@ func (f *Farm) Start(cfg kqbatch.Config, plan sink.Plan) (*Process, error) {
 	defer log.Close()
 	p := &Process{Tap: tap.New(name, f.ledger.history, new(net.Dialer).DialContext), cmd: exec.Command(f.Binary)}
 	p.Before = f.CatchUp
-	if p.proxy, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
+	p.proxy, err = net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
 		return nil, err
 	}
 	f.processes = append(f.processes, p)

@@ -35,7 +35,8 @@ type Apache struct {
 // settings are further lines for each broker's properties.
 func StartApache(brokers int, settings ...string) (_ *Apache, err error) {
 	a := &Apache{nodes: make([]*exec.Cmd, brokers)}
-	if a.dir, err = os.MkdirTemp("", "kqbatch-kafka"); err != nil {
+	a.dir, err = os.MkdirTemp("", "kqbatch-kafka")
+	if err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -156,7 +157,8 @@ func (a *Apache) Start(id int) error {
 	a.nodes[id] = node
 	var out []byte
 	for deadline := time.Now().Add(2 * time.Minute); time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
-		if out, _ = os.ReadFile(log.Name()); bytes.Contains(out, []byte("Kafka Server started")) {
+		out, _ = os.ReadFile(log.Name())
+		if bytes.Contains(out, []byte("Kafka Server started")) {
 			return nil
 		}
 	}

@@ -22,10 +22,12 @@ func NewCertificate() (key, cert []byte, err error) {
 		Subject: pkix.Name{CommonName: "kqbatch test"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
 	}
-	if cert, err = x509.CreateCertificate(rand.Reader, template, template, private.Public(), private); err != nil {
+	cert, err = x509.CreateCertificate(rand.Reader, template, template, private.Public(), private)
+	if err != nil {
 		return nil, nil, err
 	}
-	if key, err = x509.MarshalPKCS8PrivateKey(private); err != nil {
+	key, err = x509.MarshalPKCS8PrivateKey(private)
+	if err != nil {
 		return nil, nil, err
 	}
 	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), nil

@@ -207,7 +207,8 @@ func (c *Cluster) Read(topic string, opts ...kgo.Opt) []*kgo.Record {
 			fetches := client.PollFetches(ctx)
 			require.NoError(c.t, fetches.Err())
 			for _, r := range fetches.Records() {
-				if next[r.Partition] = r.Offset + 1; !r.Attrs.IsControl() {
+				next[r.Partition] = r.Offset + 1
+				if !r.Attrs.IsControl() {
 					partitions[r.Partition] = append(partitions[r.Partition], r)
 				}
 			}

@@ -81,7 +81,8 @@ func newPostgres(start func(*Postgres) error) (*Postgres, error) {
 	}
 	p := &Postgres{URL: "postgres://postgres@" + addrs[0] + "/postgres?sslmode=disable", bin: filepath.Dir(bins[len(bins)-1])}
 	_, p.port, _ = net.SplitHostPort(addrs[0])
-	if p.dir, err = os.MkdirTemp("", "kqbatch-postgres"); err != nil { // a test's TempDir is closed to other users
+	p.dir, err = os.MkdirTemp("", "kqbatch-postgres")
+	if err != nil { // a test's TempDir is closed to other users
 		return nil, err
 	}
 	err = p.findOwner()

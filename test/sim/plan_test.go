@@ -141,7 +141,8 @@ func drawPlan(t *rapid.T) plan {
 		p.Config.ProcessTimeout = millis(t, "timeout", 0, 1000)
 		p.Sink.Throttles, p.Permit = chance(t, "throttles", 0.1), millis(t, "limiter", 0, 0, 1, 60)
 	}
-	if p.Stuck = !p.Graceful && p.Mode != "clamped" && rapid.IntRange(0, 3).Draw(t, "stuck") == 3; p.Stuck {
+	p.Stuck = !p.Graceful && p.Mode != "clamped" && rapid.IntRange(0, 3).Draw(t, "stuck") == 3
+	if p.Stuck {
 		// Within the limits of the guarantee, and with no call that is slow for a reason of its own.
 		p.Partitions, p.Config.CommitWindow, p.Config.BufferBytes = max(p.Partitions, 2), 8*p.Config.Processors, 0
 		p.Config.MaxRetry, p.Sink.Stragglers, p.Sink.Panics, p.Sink.Errors = kqbatch.RetryForever, 0, 0, min(p.Sink.Errors, 0.06)
@@ -149,10 +150,12 @@ func drawPlan(t *rapid.T) plan {
 		p.Sink.StuckWhole = p.Config.BatchBy == kqbatch.PerPartition
 	}
 	// Under "last", a topic that is created again while no member runs is rightly skipped.
-	if p.Rewritten = !p.Graceful && p.Config.Offset == "first" && rapid.Bool().Draw(t, "rewritten"); p.Rewritten {
+	p.Rewritten = !p.Graceful && p.Config.Offset == "first" && rapid.Bool().Draw(t, "rewritten")
+	if p.Rewritten {
 		actions = append(slices.Clip(actions), truncate, truncate, truncate, recreate, recreate)
 	}
-	if p.Seeks = !p.Graceful && !p.Rewritten && rapid.Bool().Draw(t, "seeks"); p.Seeks {
+	p.Seeks = !p.Graceful && !p.Rewritten && rapid.Bool().Draw(t, "seeks")
+	if p.Seeks {
 		actions = append(slices.Clip(actions), seek, seek, seek)
 	}
 	if !p.Graceful && !p.Rewritten {

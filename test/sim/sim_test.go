@@ -42,7 +42,8 @@ func TestSchedules(t *testing.T) {
 				log strings.Builder // one handler writes it, under its lock
 			)
 			synctest.Test(t, func(*testing.T) { report, err = run(p, &log) })
-			if err = errors.Join(err, report.Err()); err != nil && strings.Contains(err.Error(), *only) {
+			err = errors.Join(err, report.Err())
+			if err != nil && strings.Contains(err.Error(), *only) {
 				first.Do(func() { t.Log("the first failure:", err) }) // a race may not come back for rapid's own report
 				*tries = max(*tries, 30)                              // so that a race comes back while rapid shrinks
 				rt.Logf("%v\nplan: %+v\n%s", err, p, &log)

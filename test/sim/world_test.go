@@ -179,7 +179,8 @@ func (w *world) build(skip bool) *member {
 		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
 	}
 	m.tap.RefuseLate, m.tap.Stale = true, &w.stale
-	if m.sink.Salt = uint64(len(w.all)); w.Rewritten {
+	m.sink.Salt = uint64(len(w.all))
+	if w.Rewritten {
 		m.tap.Cuts = &w.cuts
 	}
 	opts := append(m.sink.Options(), kqbatch.WithLogger(w.log), kqbatch.WithBufferLen(w.BufferLen), kqbatch.WithFlushInterval(w.Flush))
@@ -197,7 +198,8 @@ func (w *world) build(skip bool) *member {
 	if w.Permit > 0 {
 		var asked atomic.Int64
 		opts = append(opts, kqbatch.WithLimiter(func(context.Context, int) error {
-			if time.Sleep(w.Permit); asked.Add(1)%20 == 0 {
+			time.Sleep(w.Permit)
+			if asked.Add(1)%20 == 0 {
 				return errors.New("the limiter is out of reach")
 			}
 			return nil

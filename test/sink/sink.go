@@ -231,7 +231,8 @@ func (s *Sink) deadLetter(ctx context.Context, failures []kqbatch.Failure) error
 		msgs = append(msgs, f.Message)
 	}
 	refs := check.Refs(msgs...)
-	if s.Recorder.Saw(refs, check.Sums(msgs...)); s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
+	s.Recorder.Saw(refs, check.Sums(msgs...))
+	if s.callDice(refs[0]).Float64() < s.Errors && !s.Calm.Load() {
 		return errPassing
 	}
 	for i, f := range failures {

@@ -33,7 +33,8 @@ func (t *Tap) own(member string, partitions []check.Partition, only bool) {
 		return slices.DeleteFunc(slices.Clone(these), func(p check.Partition) bool { return slices.Contains(those, p) })
 	}
 	added, dropped := without(partitions, before), without(before, partitions)
-	if t.owned[member] = slices.Concat(before, added); len(added) > 0 {
+	t.owned[member] = slices.Concat(before, added)
+	if len(added) > 0 {
 		t.history.Assigned(t.consumer, g, added)
 	}
 	if !only {

@@ -175,7 +175,8 @@ func (t *Tap) exchange(client, broker net.Conn, address string) bool {
 		if _, err := broker.Write(t.physical(key, frame)); err != nil {
 			return false
 		}
-		if response, err = readFrame(broker); err != nil {
+		response, err = readFrame(broker)
+		if err != nil {
 			return false
 		}
 		response = t.logical(key, frame, response)

@@ -67,7 +67,8 @@ func (t *Tap) watch(key kmsg.Key, frame []byte) func(response []byte) {
 	case kmsg.Metadata:
 		return func(response []byte) {
 			for _, topic := range parseResponse(parse(frame), response).(*kmsg.MetadataResponse).Topics {
-				if t.topics.Store(*topic.Topic, true); topic.TopicID != [16]byte{} {
+				t.topics.Store(*topic.Topic, true)
+				if topic.TopicID != [16]byte{} {
 					t.names.Store(topic.TopicID, *topic.Topic)
 				}
 			}
@@ -111,7 +112,8 @@ func (t *Tap) watchCommit(request *kmsg.OffsetCommitRequest) func([]byte) {
 		for _, topic := range response.Topics {
 			for _, p := range topic.Partitions {
 				if id := (check.Partition{Topic: t.name(topic.Topic, topic.TopicID), ID: p.Partition}); p.ErrorCode == 0 {
-					if t.history.Stored(commits[id]); t.Cuts != nil {
+					t.history.Stored(commits[id])
+					if t.Cuts != nil {
 						t.Cuts.stored(id)
 					}
 				}

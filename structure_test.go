@@ -1,7 +1,11 @@
 package kqbatch
 
 import (
+	"go/ast"
 	"go/build"
+	"go/parser"
+	"go/token"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -46,4 +50,38 @@ func TestTheRootModuleRequiresNoPeerOrTelemetry(t *testing.T) {
 	mod, err := os.ReadFile("go.mod")
 	require.NoError(t, err)
 	assert.NotRegexp(t, `opentelemetry|prometheus|kfake|kadm|sarama|pgx|zap|logrus|zerolog`, string(mod))
+}
+
+// inspect calls see for each node of each Go file of the repository.
+func inspect(t *testing.T, see func(path string, at token.Position, node ast.Node)) {
+	files := token.NewFileSet()
+	err := filepath.WalkDir(".", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, ".go") {
+			return err
+		}
+		file, err := parser.ParseFile(files, path, nil, parser.SkipObjectResolution)
+		if err != nil {
+			return err
+		}
+		for node := range ast.Preorder(file) {
+			see(filepath.ToSlash(path), files.Position(node.Pos()), node)
+		}
+		return nil
+	})
+	require.NoError(t, err)
+}
+
+func TestTheHeaderOfAnIfOrASwitchOnlyDeclares(t *testing.T) {
+	inspect(t, func(_ string, at token.Position, node ast.Node) {
+		var header ast.Stmt
+		switch node := node.(type) {
+		case *ast.IfStmt:
+			header = node.Init
+		case *ast.SwitchStmt:
+			header = node.Init
+		}
+		assignment, assigns := header.(*ast.AssignStmt)
+		declares := assigns && assignment.Tok == token.DEFINE
+		assert.True(t, header == nil || declares, "%v: put this step on a line of its own", at)
+	})
 }
