@@ -12,7 +12,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/group"
 	"github.com/kqbatch/kqbatch/internal/logs"
-	"github.com/kqbatch/kqbatch/internal/standin"
+	"github.com/kqbatch/kqbatch/internal/testhook"
 	"github.com/kqbatch/kqbatch/worker"
 )
 
@@ -26,11 +26,11 @@ type Consumer struct {
 	log      *logs.Logger
 
 	client      *cluster.Client
-	gate        *flow.Gate
+	gate        *flow.Limiter
 	deadLetters *deadLetterTopic
 	observer    *group.Observer
 	history     *group.History
-	members     []standin.Member
+	members     []testhook.Member
 	workers     []*worker.Worker
 
 	mu        sync.Mutex

@@ -17,7 +17,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/standin"
+	"github.com/kqbatch/kqbatch/internal/testhook"
 	"github.com/kqbatch/kqbatch/worker"
 )
 
@@ -133,7 +133,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 		ProcessTimeout: cfg.ProcessTimeout, RetryInterval: time.Duration(cfg.RetryInterval) * time.Second, Backoff: o.backoff,
 		ErrorHandler: o.errorHandler, ErrorConcurrency: cfg.ErrorConcurrency, DeadLetter: c.deadLetterFunc(o),
 	}
-	standIn, rehearsal := processor.(standin.Cluster)
+	standIn, rehearsal := processor.(testhook.Cluster)
 	pipeline.CheckBytes = racing || rehearsal
 	pipeline.Reuse = cfg.ReuseBuffers
 	pipeline.Spoil = cfg.ReuseBuffers && pipeline.CheckBytes
@@ -155,7 +155,7 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 			membership.InstanceID = fmt.Sprintf("%s-%d", cfg.InstanceID, id)
 		}
 		pipeline.Log = c.log.With("worker", id)
-		var member standin.Member = group.NewMember(membership, c.client, c.history, pipeline.Log)
+		var member testhook.Member = group.NewMember(membership, c.client, c.history, pipeline.Log)
 		if rehearsal {
 			member = standIn.Member(id, cfg.Workers)
 		}

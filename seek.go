@@ -100,11 +100,11 @@ func (c *Consumer) seekAll(ctx context.Context, t time.Time, direction core.Dire
 // unmoved returns the partitions that are not moved, and that no other process has. With an
 // error, it cannot tell which of them are another's.
 func (c *Consumer) unmoved(ctx context.Context, moved map[record.Partition]bool) ([]record.Partition, error) {
-	layout, err := c.client.Layout(ctx, seekPause)
+	metadata, err := c.client.Metadata(ctx, seekPause)
 	if err != nil {
 		return nil, fmt.Errorf("kqbatch: cannot seek: %w", err)
 	}
-	pending := slices.DeleteFunc(layout.Partitions(), func(p record.Partition) bool { return moved[p] })
+	pending := slices.DeleteFunc(metadata.Partitions(), func(p record.Partition) bool { return moved[p] })
 	if len(pending) == 0 {
 		return nil, nil
 	}

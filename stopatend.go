@@ -48,16 +48,16 @@ func (c *Consumer) fixEnds() {
 }
 
 func (c *Consumer) listEnds(ctx context.Context) (map[record.Partition]int64, error) {
-	layout, err := c.client.Layout(ctx, endsPeriod/2)
+	metadata, err := c.client.Metadata(ctx, endsPeriod/2)
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range layout.Names() {
-		if err := layout[name].Err; err != nil {
+	for _, name := range metadata.Names() {
+		if err := metadata[name].Err; err != nil {
 			return nil, fmt.Errorf("topic %q: %w", name, err)
 		}
 	}
-	partitions := layout.Partitions()
+	partitions := metadata.Partitions()
 	offsets, failures := c.client.ListOffsets(ctx, partitions, cluster.LogEnd, !c.cfg.ReadUncommitted)
 	ends := map[record.Partition]int64{}
 	for _, p := range partitions {

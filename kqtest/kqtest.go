@@ -20,7 +20,7 @@ import (
 
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/standin"
+	"github.com/kqbatch/kqbatch/internal/testhook"
 	"github.com/kqbatch/kqbatch/worker"
 )
 
@@ -185,7 +185,7 @@ func (r *run) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	return r.processor.ProcessBatch(ctx, msgs)
 }
 
-func (r *run) Member(id, workers int) standin.Member {
+func (r *run) Member(id, workers int) testhook.Member {
 	var share []record.Partition
 	for i, p := range slices.SortedFunc(maps.Keys(r.logs), record.Partition.Compare) {
 		if i%workers == id {

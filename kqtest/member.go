@@ -32,9 +32,9 @@ func newMember(logs map[record.Partition][]kafka.Message, partitions []record.Pa
 	return m
 }
 
-// Demand sends the rest of a log as one block, once for each stream.
-func (m *member) Demand(demands []source.Demand) {
-	for _, d := range demands {
+// SetCredit sends the rest of a log as one block, once for each stream.
+func (m *member) SetCredit(credits []source.FetchCredit) {
+	for _, d := range credits {
 		log := m.logs[d.Partition]
 		i := slices.IndexFunc(log, func(msg kafka.Message) bool { return msg.Offset >= d.From })
 		if i < 0 || !d.Wanted || d.Stream == m.streams[d.Partition] {

@@ -120,7 +120,7 @@ func TestAStopDuringTheSearchLeavesBatchesThatHadNoCall(t *testing.T) {
 	var offsets kadm.Offsets
 	for p := range int32(2) {
 		w.produce(int(p), 50)
-		offsets.Add(kadm.Offset{Topic: w.cfg.Topic, Partition: p, LeaderEpoch: -1, Metadata: resume.Trail{Crashes: 1}.Encode(w.cfg.Topic, p)})
+		offsets.Add(kadm.Offset{Topic: w.cfg.Topic, Partition: p, LeaderEpoch: -1, Metadata: resume.CrashMarker{Crashes: 1}.Encode(w.cfg.Topic, p)})
 		w.history.Seeded(check.Ref{Partition: check.Partition{Topic: w.cfg.Topic, ID: p}})
 	}
 	w.until("the trails are stored", func() bool { return w.Admin.CommitAllOffsets(t.Context(), w.cfg.Group, offsets) == nil })

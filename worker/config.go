@@ -54,8 +54,8 @@ type Config struct {
 	Process     func(context.Context, []kafka.Message) error
 	Hooks       []Hooks
 	Log         *logs.Logger
-	Gate        *flow.Gate  // the same for every worker of a consumer
-	Halt        func(error) // stops the consumer for a Fatal error, and does not wait
+	Gate        *flow.Limiter // the same for every worker of a consumer
+	Halt        func(error)   // stops the consumer for a Fatal error, and does not wait
 	// Stopping reports whether the program has asked for a stop. If so, the stop context of Run has ended.
 	Stopping func() bool
 	Limiter  func(ctx context.Context, messages int) error

@@ -215,7 +215,7 @@ func (l *loop) step(e event) {
 		l.report(n)
 	}
 	if len(ready.Demands) > 0 {
-		l.src.Demand(ready.Demands)
+		l.src.SetCredit(ready.Demands)
 	}
 	if ready.Commit != nil {
 		l.commit(ready.Commit, ready.CommitHasNews, now)

@@ -21,11 +21,11 @@ func (w *Worker) checksum(runs []core.Run) uint32 {
 	return core.Checksum(runs)
 }
 
-// A tray is the slice in which one goroutine serves its calls, under ReuseBuffers.
-type tray []kafka.Message
+// A messageBuf is the slice in which one goroutine serves its calls, under ReuseBuffers.
+type messageBuf []kafka.Message
 
 // serve returns the messages of a call. They must be taken back before the next.
-func (w *Worker) serve(t *tray, runs []core.Run) []kafka.Message {
+func (w *Worker) serve(t *messageBuf, runs []core.Run) []kafka.Message {
 	if !w.cfg.Reuse {
 		return core.Messages(runs)
 	}
@@ -37,7 +37,7 @@ func (w *Worker) serve(t *tray, runs []core.Run) []kafka.Message {
 
 // takeBack zeroes the messages, so that they keep no buffer alive, and are of no use to a
 // processor that has kept the slice.
-func (t *tray) takeBack() { clear(*t) }
+func (t *messageBuf) takeBack() { clear(*t) }
 
 // lasting returns messages that their receiver may keep, whatever is recycled.
 func (w *Worker) lasting(runs []core.Run) []kafka.Message {

@@ -85,14 +85,14 @@ type job struct {
 
 // runThen keeps its goroutine for later jobs: a new one would grow its stack again.
 func (j job) runThen(more <-chan job) {
-	var t tray
+	var t messageBuf
 	for ok := true; ok; j, ok = <-more {
 		j.task.call(j.call, &t)
 	}
 }
 
 // call makes one attempt, and reports it even if the processor ends the goroutine.
-func (t *task) call(call core.Call, tray *tray) {
+func (t *task) call(call core.Call, buf *messageBuf) {
 	report := func(res core.Result) { t.events <- func(now time.Time) { t.core.Returned(now, t.batch, res) } }
 	if !t.started {
 		t.started = true
@@ -106,7 +106,7 @@ func (t *task) call(call core.Call, tray *tray) {
 	var res core.Result
 	before := t.checksum(call.Runs)
 	protect(func() error {
-		err := t.process(t.serve(tray, call.Runs))
+		err := t.process(t.serve(buf, call.Runs))
 		res = t.classify(t.awaitPushes(err), call.Runs)
 		if res.Err != nil {
 			res.Fatal = res.Fatal || t.halt(res.Err)
@@ -114,7 +114,7 @@ func (t *task) call(call core.Call, tray *tray) {
 		}
 		return nil
 	}, func(out outcome) {
-		tray.takeBack()
+		buf.takeBack()
 		if out.panicked {
 			t.root.Pushes.Forget()
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))

@@ -63,7 +63,7 @@ func New(id int, cfg Config, member source.Member) *Worker {
 		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- core.SeekResult{},
 		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
-	w.core = core.New(cfg.decisions(), cfg.Gate.Seat(w.wake))
+	w.core = core.New(cfg.decisions(), cfg.Gate.Client(w.wake))
 	return w
 }
 

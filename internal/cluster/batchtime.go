@@ -34,7 +34,7 @@ func (c *Client) BatchTime(ctx context.Context, p record.Partition, offset int64
 	request := kmsg.NewPtrFetchRequest()
 	request.SessionEpoch = -1
 	request.Topics = []kmsg.FetchRequestTopic{{Topic: p.Topic, Partitions: []kmsg.FetchRequestTopicPartition{partition}}}
-	response, err := Do[*kmsg.FetchResponse](ctx, c.Lane, Call{Broker: leader.Broker, Request: fetchByName{request}})
+	response, err := Do[*kmsg.FetchResponse](ctx, c.ConnPool, Call{Broker: leader.Broker, Request: fetchByName{request}})
 	if err != nil {
 		return -1, err
 	}

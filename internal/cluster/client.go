@@ -2,7 +2,7 @@
 // logins, version negotiation and protocol types.
 //
 // A franz-go client has one queue for each broker, in which a throttled fetch or a
-// slow commit would hold up the heartbeats. So each Lane has clients of its own,
+// slow commit would hold up the heartbeats. So each ConnPool has clients of its own,
 // one for each address, and they share one view of the cluster.
 package cluster
 
@@ -47,7 +47,7 @@ var versions = func() *kversion.Versions {
 
 // A Client is the connections of one consumer or producer.
 type Client struct {
-	*Lane // for metadata and offsets
+	*ConnPool // for metadata and offsets
 
 	cfg     Config
 	topics  []string
@@ -56,26 +56,26 @@ type Client struct {
 	open    context.Context
 	close   context.CancelFunc
 
-	mu        sync.Mutex
-	clients   map[route]*kgo.Client
-	layout    Layout
-	layoutAt  time.Time // when it was asked for
-	matched   []string
-	listedAt  time.Time
-	addresses map[int32]string // of the brokers
-	source    source
-	clusterID string
+	mu         sync.Mutex
+	clients    map[route]*kgo.Client
+	metadata   Metadata
+	metadataAt time.Time // when it was asked for
+	matched    []string
+	listedAt   time.Time
+	addresses  map[int32]string // of the brokers
+	source     source
+	clusterID  string
 }
 
-// A Lane is connections whose requests wait for no other lane's.
-type Lane struct {
+// A ConnPool is connections whose requests wait for no other lane's.
+type ConnPool struct {
 	client   *Client
 	transfer time.Duration // that a call may take beyond its timeout, while bytes keep coming
 	maxBytes int32
 }
 
 type route struct {
-	lane    *Lane
+	pool    *ConnPool
 	address string
 }
 
@@ -84,7 +84,7 @@ type route struct {
 func New(cfg Config, topics []string, timeout time.Duration) *Client {
 	c := &Client{cfg: cfg, topics: topics, timeout: timeout, clients: map[route]*kgo.Client{}, addresses: map[int32]string{}}
 	c.open, c.close = context.WithCancel(context.Background())
-	c.Lane = c.NewLane()
+	c.ConnPool = c.NewPool()
 	c.source = source{shunned: map[string]time.Time{}, seed: maphash.MakeSeed(), since: time.Now()}
 	if len(cfg.Brokers) > 0 {
 		c.source.address = cfg.Brokers[0]
@@ -92,12 +92,12 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 	return c
 }
 
-// NewLane returns a lane for small requests.
-func (c *Client) NewLane() *Lane { return &Lane{client: c, maxBytes: maxResponse} }
+// NewPool returns a lane for small requests.
+func (c *Client) NewPool() *ConnPool { return &ConnPool{client: c, maxBytes: maxResponse} }
 
-// NewBulkLane returns a lane for responses of up to maxBytes, whose calls time out only on silence.
-func (c *Client) NewBulkLane(maxBytes int) *Lane {
-	return &Lane{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30))}
+// NewBulkPool returns a lane for responses of up to maxBytes, whose calls time out only on silence.
+func (c *Client) NewBulkPool(maxBytes int) *ConnPool {
+	return &ConnPool{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30))}
 }
 
 // Timeout returns the time for which a broker may be silent.
@@ -133,17 +133,17 @@ type Call struct {
 }
 
 // Do makes one attempt at a call, whose response must be a T.
-func Do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (T, error) {
-	response, _, err := do[T](ctx, lane, call)
+func Do[T kmsg.Response](ctx context.Context, pool *ConnPool, call Call) (T, error) {
+	response, _, err := do[T](ctx, pool, call)
 	return response, err
 }
 
 // do also says where the call went.
-func do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T, address string, err error) {
-	c := lane.client
-	broker, address, err := lane.connect(call.Broker)
+func do[T kmsg.Response](ctx context.Context, pool *ConnPool, call Call) (response T, address string, err error) {
+	c := pool.client
+	broker, address, err := pool.connect(call.Broker)
 	if err == nil {
-		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout+lane.transfer)
+		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout+pool.transfer)
 		defer cancel()
 		var answer kmsg.Response
 		answer, err = broker.Request(bounded, call.Request)
@@ -159,7 +159,7 @@ func do[T kmsg.Response](ctx context.Context, lane *Lane, call Call) (response T
 	return response, address, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), Translate(err))
 }
 
-func (l *Lane) connect(broker int32) (_ *kgo.Broker, address string, err error) {
+func (l *ConnPool) connect(broker int32) (_ *kgo.Broker, address string, err error) {
 	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()

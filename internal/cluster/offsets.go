@@ -44,14 +44,14 @@ func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition,
 	if len(partitions) == 0 {
 		return offsets, failures
 	}
-	layout, err := c.Layout(ctx, 100*time.Millisecond)
+	metadata, err := c.Metadata(ctx, 100*time.Millisecond)
 	if err != nil {
 		failures.Add(err, partitions...)
 		return offsets, failures
 	}
 	led := map[int32][]record.Partition{}
 	for _, p := range partitions {
-		if leader, err := layout.Leader(p); err != nil {
+		if leader, err := metadata.Leader(p); err != nil {
 			failures[p] = err
 		} else {
 			led[leader.Broker] = append(led[leader.Broker], p)
@@ -63,7 +63,7 @@ func (c *Client) ListOffsets(ctx context.Context, partitions []record.Partition,
 	)
 	for leader, partitions := range led {
 		requests.Go(func() {
-			response, err := Do[*kmsg.ListOffsetsResponse](ctx, c.Lane, Call{Broker: leader, Request: listing(partitions, which, stable)})
+			response, err := Do[*kmsg.ListOffsetsResponse](ctx, c.ConnPool, Call{Broker: leader, Request: listing(partitions, which, stable)})
 			mu.Lock()
 			defer mu.Unlock()
 			failures.Add(cmp.Or[error](err, kafka.OffsetNotAvailable), partitions...)

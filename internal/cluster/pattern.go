@@ -16,7 +16,7 @@ const listPeriod = 1500 * time.Millisecond
 func (c *Client) Discover(match func(topic string) bool) { c.match = match }
 
 // Names returns the topics in order. It is never nil.
-func (l Layout) Names() []string {
+func (l Metadata) Names() []string {
 	return append([]string{}, slices.Sorted(maps.Keys(l))...)
 }
 
@@ -30,7 +30,7 @@ func (c *Client) names(ctx context.Context) ([]string, error) {
 		return slices.Concat(c.topics, matched), nil
 	}
 	asked := time.Now()
-	response, _, err := c.metadata(ctx, &kmsg.MetadataRequest{})
+	response, _, err := c.sendMetadata(ctx, &kmsg.MetadataRequest{})
 	if err != nil {
 		return nil, err
 	}
@@ -55,13 +55,13 @@ func (c *Client) Discovers(topic string) bool {
 }
 
 // Dropped reports whether a topic was discovered and is gone, so that its faults are no news. If
-// the latest layout still has it, it looks again.
+// the latest metadata still has it, it looks again.
 func (c *Client) Dropped(ctx context.Context, topic string) bool {
 	if !c.Discovers(topic) {
 		return false
 	}
 	if _, there := c.Known()[topic]; there {
-		_, _ = c.Layout(ctx, 10*time.Millisecond) // on an error it is still there
+		_, _ = c.Metadata(ctx, 10*time.Millisecond) // on an error it is still there
 	}
 	_, there := c.Known()[topic]
 	return !there

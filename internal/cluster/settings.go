@@ -11,7 +11,7 @@ func (c *Client) TopicSetting(ctx context.Context, topic, name string) (string, 
 	request := &kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{{
 		ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: topic, ConfigNames: []string{name},
 	}}}
-	response, err := Do[*kmsg.DescribeConfigsResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
+	response, err := Do[*kmsg.DescribeConfigsResponse](ctx, c.ConnPool, Call{Broker: AnyBroker, Request: request})
 	if err != nil {
 		return "", err
 	}

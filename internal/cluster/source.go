@@ -74,11 +74,11 @@ func (c *Client) Distrust() {
 	c.source.since = time.Time{}
 }
 
-// refuses reports whether an answer is to be ignored, because it is older than the known layout.
+// refuses reports whether an answer is to be ignored, because it is older than the known metadata.
 // The caller holds c.mu.
-func (c *Client) refuses(answer Layout, from string) bool {
+func (c *Client) refuses(answer Metadata, from string) bool {
 	s := &c.source
-	if !answer.olderThan(c.layout) {
+	if !answer.olderThan(c.metadata) {
 		s.olderSince = time.Time{}
 		return false
 	}
@@ -90,7 +90,7 @@ func (c *Client) refuses(answer Layout, from string) bool {
 }
 
 // olderThan reports whether l has a topic of known with fewer partitions, or with a lower leader epoch.
-func (l Layout) olderThan(known Layout) bool {
+func (l Metadata) olderThan(known Metadata) bool {
 	for name, topic := range l {
 		before := known[name]
 		if topic.Err != nil || topic.ID != before.ID {

@@ -50,11 +50,11 @@ type Batch struct {
 	state     state
 	since     time.Time // the start of the step that has a processor
 	restUntil time.Time
-	cancelled bool      // the result of the step does not count
-	overdue   bool      // the step is taking far longer than usual
-	stalled   bool      // and has been announced so
-	pass      flow.Pass // of the call that it is making, or about to
-	inCall    int       // messages
+	cancelled bool        // the result of the step does not count
+	overdue   bool        // the step is taking far longer than usual
+	stalled   bool        // and has been announced so
+	pass      flow.Permit // of the call that it is making, or about to
+	inCall    int         // messages
 	age
 
 	attempts  int // calls
@@ -242,7 +242,7 @@ func (c *Core) unrest(b *Batch) {
 
 // Returned takes the result of a Call.
 func (c *Core) Returned(now time.Time, b *Batch, res Result) {
-	c.seat.Leave(now, b.pass, b.outcome(now, res))
+	c.seat.Release(now, b.pass, b.outcome(now, res))
 	c.change(b, func() {
 		switch {
 		case res.Fatal:
@@ -300,7 +300,7 @@ func (c *Core) rest(b *Batch, until time.Time) {
 // proceed moves b on from a step that is over. b.runs has what the step settled.
 func (c *Core) proceed(now time.Time, b *Batch) {
 	b.overdue = false
-	b.pass = flow.Pass{}
+	b.pass = flow.Permit{}
 	c.prune(b)
 	if len(b.pieces)+len(b.giveUp) == 0 {
 		c.conclude(b)

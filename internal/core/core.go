@@ -102,7 +102,7 @@ type Core struct {
 type Totals struct{ Messages, Batches, Failed, Retries, Commits, Expired int64 }
 
 // New returns a core that has no partition.
-func New(cfg Config, seat *flow.Seat) *Core {
+func New(cfg Config, seat *flow.Client) *Core {
 	c := &Core{cfg: cfg, byID: map[record.Partition]*lease{}, lanes: map[record.Partition]*lanes{}}
 	c.queue = ordered.New[*lease]()
 	c.seat = seat
@@ -114,7 +114,7 @@ func New(cfg Config, seat *flow.Seat) *Core {
 type Ready struct {
 	Notices []Notice
 	Cancels []*Batch // end the context of the call or the giving up that is in progress
-	Demands []source.Demand
+	Demands []source.FetchCredit
 
 	Permits  []Permit  // answer each with Permitted
 	Calls    []Call    // with Returned

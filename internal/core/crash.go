@@ -31,7 +31,7 @@ const (
 
 // A suspicion is a lease's part of the hunt.
 type suspicion struct {
-	trail  resume.Trail
+	trail  resume.CrashMarker
 	hunted bool
 	closed bool // its drain is complete
 
@@ -40,14 +40,14 @@ type suspicion struct {
 	batches      int64
 	convictions  int
 
-	stored  resume.Trail // the last that was encoded,
-	encoded string       // and as what
+	stored  resume.CrashMarker // the last that was encoded,
+	encoded string             // and as what
 }
 
 type trial struct {
 	lease   *lease // nil if there is no trial
 	batch   *Batch
-	blame   resume.Trail
+	blame   resume.CrashMarker
 	cleared bool
 }
 
@@ -56,7 +56,7 @@ type (
 	Hunting struct {
 		Partition record.Partition
 		Offset    int64
-		resume.Trail
+		resume.CrashMarker
 	}
 	// Convicted says that a message is given up on for ending the process.
 	Convicted struct {
@@ -72,14 +72,14 @@ func (Convicted) notice() {}
 func (Acquitted) notice() {}
 
 // suspect takes in the trail with which a lease starts.
-func (c *Core) suspect(now time.Time, l *lease, start source.Start, trail resume.Trail) {
+func (c *Core) suspect(now time.Time, l *lease, start source.Start, trail resume.CrashMarker) {
 	c.pin(l)
-	if trail == (resume.Trail{}) || start.LogEnd >= 0 && start.Offset >= start.LogEnd {
+	if trail == (resume.CrashMarker{}) || start.LogEnd >= 0 && start.Offset >= start.LogEnd {
 		return
 	}
 	l.suspicion = suspicion{
 		trail: trail, hunted: trail.Crashes >= int64(c.cfg.CrashLimit),
-		from: start.Offset, logEnd: start.LogEnd, batches: c.totals.Batches, convictions: c.seat.State(now).Convictions,
+		from: start.Offset, logEnd: start.LogEnd, batches: c.totals.Batches, convictions: c.seat.State(now).Poisons,
 	}
 	c.suspects = append(c.suspects, l)
 	if l.hunted {
@@ -147,7 +147,7 @@ func (c *Core) convict(b *Batch) {
 		b.err = it.Err
 		b.overLimit = true // until withinLimit says otherwise
 		b.uncounted = true
-		c.seat.Convict()
+		c.seat.FoundPoison()
 		c.notify(Convicted{l.id, it.first()})
 	}
 }
@@ -233,7 +233,7 @@ func (c *Core) acquit() {
 		if l.ended {
 			return true
 		}
-		explained := c.gate.Convictions > l.convictions || l.due > l.from && c.totals.Batches-l.batches >= 2*int64(c.cfg.Window)
+		explained := c.gate.Poisons > l.convictions || l.due > l.from && c.totals.Batches-l.batches >= 2*int64(c.cfg.Window)
 		passed := explained && l.due >= l.trail.Until || l.logEnd >= 0 && l.due >= l.logEnd
 		if c.trial.lease == l || !passed {
 			return false
@@ -241,7 +241,7 @@ func (c *Core) acquit() {
 		if l.hunted {
 			c.notify(Acquitted{l.id})
 		}
-		l.trail = resume.Trail{}
+		l.trail = resume.CrashMarker{}
 		l.hunted = false
 		c.touch(l)
 		c.stir(l)

@@ -20,9 +20,9 @@ func (w *world) crash() {
 	*w = *next
 }
 
-func (w *world) trail(i int) resume.Trail {
+func (w *world) trail(i int) resume.CrashMarker {
 	pos := w.stored[i]
-	trail, _ := resume.CutTrail(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	trail, _ := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
 	return trail
 }
 
@@ -92,7 +92,7 @@ func onTrial(t *testing.T) *world {
 	w.acknowledge(0)
 	w.crash()
 	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
-	require.Equal(t, resume.Trail{Crashes: 2, Until: 1, Strikes: 1}, w.trail(0))
+	require.Equal(t, resume.CrashMarker{Crashes: 2, Until: 1, Strikes: 1}, w.trail(0))
 	return w
 }
 
@@ -102,7 +102,7 @@ func TestADeathLateInACallCountsAgainstNoMessage(t *testing.T) {
 	require.False(t, w.acknowledge(0))
 	w.pass(time.Millisecond)
 	w.acknowledge(0)
-	assert.Equal(t, resume.Trail{Crashes: 2}, w.trail(0))
+	assert.Equal(t, resume.CrashMarker{Crashes: 2}, w.trail(0))
 }
 
 func TestADeathInARetryCountsAgainstNoMessage(t *testing.T) {
@@ -120,7 +120,7 @@ func TestADrainCountsAsNoCrashAndForgivesNone(t *testing.T) {
 	w.answer(0, Result{}, nil)
 	w.advance()
 	w.settleDownUnless("progress", 0, nil, func() bool { return !w.draining }, nil)
-	assert.Equal(t, resume.Trail{Crashes: 1}, w.trail(0))
+	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.trail(0))
 }
 
 func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
@@ -129,5 +129,5 @@ func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
 	for w.advance(); w.acknowledge(0); {
 		w.advance()
 	}
-	assert.Equal(t, resume.Trail{Crashes: 1}, w.trail(0), "as if it died now")
+	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.trail(0), "as if it died now")
 }

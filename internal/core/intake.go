@@ -16,7 +16,7 @@ type intake struct {
 	turns  []*lease // those with an inbox, next in turn first
 	queued []*lease // those that have admitted messages, and some that had
 	bytes  int
-	// trickle is the part of bytes that came on Demand.Trickle. It has an eighth of
+	// trickle is the part of bytes that came on FetchCredit.Trickle. It has an eighth of
 	// BufferBytes to itself, so that backlogs do not keep a quiet partition waiting.
 	trickle   int
 	tier      tier // as the source last heard
@@ -81,15 +81,15 @@ func (c *Core) ask(l *lease) {
 	}
 	d := l.demand
 	if d.Stream != l.stream {
-		d = source.Demand{Partition: l.id, Stream: l.stream, From: l.next, TopicID: l.topicID, Epoch: l.epochs.Before(l.next)}
+		d = source.FetchCredit{Partition: l.id, Stream: l.stream, From: l.next, TopicID: l.topicID, Epoch: l.epochs.Before(l.next)}
 	}
-	d.Held = l.troubled()
-	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Held || l.inboxed == 0 && !l.large) && !l.stopped()
-	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Held
+	d.Degraded = l.troubled()
+	d.Wanted = c.tier < c.ceiling(l) && l.inboxed/readAhead < c.cfg.BufferLen && (!d.Degraded || l.inboxed == 0 && !l.large) && !l.stopped()
+	d.Trickle = c.trickling && len(l.inbox) == 0 && !d.Degraded
 	if l.exhausted() && l.overran { // until then it is fetched, which shows a position that the log does not have
 		d.Wanted = false
 		d.Trickle = false
-		d.Held = true
+		d.Degraded = true
 	}
 	if d != l.demand {
 		l.demand = d
@@ -100,7 +100,7 @@ func (c *Core) ask(l *lease) {
 func (c *Core) closeStream(l *lease) {
 	if l.stream != 0 {
 		l.stream = 0
-		c.ready.Demands = append(c.ready.Demands, source.Demand{Partition: l.id})
+		c.ready.Demands = append(c.ready.Demands, source.FetchCredit{Partition: l.id})
 	}
 }
 

@@ -27,16 +27,16 @@ type lease struct {
 	suspended, seeking bool // see operate.go
 
 	// What has been fetched (intake.go).
-	demand    source.Demand // as last asked
-	stream    uint64        // blocks of any other are stale
-	next      int64         // the end of what has been received
-	gap       spans.Span    // the latest blocks in a row that had no message
-	lagging   bool          // the log had more than that
-	stopAt    int64         // nothing from here on is delivered
-	overran   bool          // the log has been seen to go on past stopAt
-	expiredTo int64         // what retention has deleted below this is counted, even if it is fetched again
-	inbox     []*block      // received, and not wholly admitted
-	inboxed   int           // messages in it
+	demand    source.FetchCredit // as last asked
+	stream    uint64             // blocks of any other are stale
+	next      int64              // the end of what has been received
+	gap       spans.Span         // the latest blocks in a row that had no message
+	lagging   bool               // the log had more than that
+	stopAt    int64              // nothing from here on is delivered
+	overran   bool               // the log has been seen to go on past stopAt
+	expiredTo int64              // what retention has deleted below this is counted, even if it is fetched again
+	inbox     []*block           // received, and not wholly admitted
+	inboxed   int                // messages in it
 	bytes     int
 	shed      bool  // in its present trouble
 	large     bool  // its last block with messages was,
@@ -120,15 +120,15 @@ func (c *Core) Open(now time.Time, start source.Start) {
 	}
 	c.warmUntil = now.Add(warmUp)
 	l := c.open(start.Position)
-	l.recent = start.Pinned
-	if !start.Pinned { // the commit may be about to expire
+	l.recent = start.JustCommitted
+	if !start.JustCommitted { // the commit may be about to expire
 		c.list(l)
 	}
-	if start.Unsure {
+	if start.CommitUnknown {
 		c.doubt(now, l)
 	}
-	var trail resume.Trail
-	trail, start.Metadata = resume.CutTrail(l.id.Topic, l.id.ID, start.Metadata)
+	var trail resume.CrashMarker
+	trail, start.Metadata = resume.CutMarker(l.id.Topic, l.id.ID, start.Metadata)
 	if c.cfg.CrashLimit > 0 {
 		c.suspect(now, l, start, trail)
 	}

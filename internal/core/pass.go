@@ -11,7 +11,7 @@ import (
 // limiter's permit, if there is a limiter. One batch at a time waits for a permit, so that
 // the others go on filling and the fairest claim is still the next.
 type passage struct {
-	seat     *flow.Seat
+	seat     *flow.Client
 	gate     flow.State // at the start of this Advance
 	gated    bool       // a call is waiting for a pass
 	limiting *Batch
@@ -29,11 +29,11 @@ type Permit struct {
 // width returns the most calls that this worker could have now.
 func (c *Core) width() int { return min(c.cfg.Processors, c.gate.Limit) }
 
-func (c *Core) askGate(now time.Time, l *lease) (pass flow.Pass, ok bool) {
+func (c *Core) askGate(now time.Time, l *lease) (pass flow.Permit, ok bool) {
 	if c.limiting != nil {
 		return pass, false
 	}
-	pass, ok = c.seat.Enter(now, flow.Request{Troubled: l.troubled(), Hanging: l.lanes.hung > 0, Alone: l.hunted})
+	pass, ok = c.seat.Acquire(now, flow.Request{Troubled: l.troubled(), Hanging: l.lanes.hung > 0, Alone: l.hunted})
 	c.gated = !ok
 	if c.gated {
 		c.wakeAt(c.seat.State(now).HoldUntil)
@@ -50,7 +50,7 @@ func (b *Batch) next() []Run {
 }
 
 // start gives b a processor for its next call.
-func (c *Core) start(now time.Time, b *Batch, pass flow.Pass) {
+func (c *Core) start(now time.Time, b *Batch, pass flow.Permit) {
 	b.pass = pass
 	if !c.cfg.Limited {
 		c.permitted(now, b)
@@ -98,7 +98,7 @@ func (c *Core) Permitted(now time.Time, b *Batch) {
 
 // abandon gives back the pass of a call that will not be made.
 func (c *Core) abandon(now time.Time, b *Batch) {
-	c.seat.Leave(now, b.pass, flow.Outcome{})
+	c.seat.Release(now, b.pass, flow.Outcome{})
 	c.itemize(b)
 	c.proceed(now, b)
 }
@@ -114,11 +114,11 @@ func (b *Batch) outcome(now time.Time, res Result) flow.Outcome {
 	case res.Throttled:
 		o.Answer = flow.Throttled
 	case res.Permanent:
-		o.Answer = flow.Judged
+		o.Answer = flow.PartlyTaken
 	default:
 		for _, f := range res.Each {
 			if f.Err == nil || f.Permanent {
-				o.Answer = flow.Judged
+				o.Answer = flow.PartlyTaken
 			}
 		}
 	}

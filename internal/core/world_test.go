@@ -36,7 +36,7 @@ type tenure struct {
 	log            string
 	settled, begun []bool
 	live           bool
-	demand         source.Demand
+	demand         source.FetchCredit
 	sent, next     int64
 	committed      int64
 }
@@ -82,7 +82,7 @@ func newWorld(p plan) *world {
 	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
 	p.TooManyBad = func(err error) error { return err }
 	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
-	w := &world{plan: p, core: New(p.Config, flow.New(p.Flow).Seat(func() {})), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
+	w := &world{plan: p, core: New(p.Config, flow.New(p.Flow).Client(func() {})), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
 	for i := range p.Logs {
 		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
 		w.tenures = append(w.tenures, &tenure{})
@@ -114,7 +114,7 @@ func (w *world) begin(pos source.Position) {
 }
 
 func ranges(pos source.Position) resume.Payload {
-	_, rest := resume.CutTrail(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	_, rest := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
 	payload, _ := resume.Decode(pos.Partition.Topic, pos.Partition.ID, rest)
 	return payload
 }
@@ -127,7 +127,7 @@ func (w *world) suspend(partitions uint32) {
 func (w *world) open(i int) {
 	if !w.tenures[i].live && !w.draining {
 		w.begin(w.stored[i])
-		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i])), Pinned: !w.Renews})
+		w.core.Open(w.now, source.Start{Position: w.stored[i], LogEnd: int64(len(w.Logs[i])), JustCommitted: !w.Renews})
 	}
 }
 

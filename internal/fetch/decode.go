@@ -77,7 +77,7 @@ func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, t turn) {
 func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reached int64, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	defer f.offer(p)
+	defer f.scheduleDecode(p)
 	p.decoding = false
 	if ctx.Err() != nil || stream != p.stream {
 		return
@@ -90,7 +90,7 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 			f.mu.Lock()
 			defer f.mu.Unlock()
 			p.decoding = false
-			f.offer(p)
+			f.scheduleDecode(p)
 		})
 	}
 	p.decodeFault.Observe(time.Now(), err)
@@ -102,11 +102,11 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 		p.queue = nil
 		p.bytes = 0
 		p.fetchAt = reached
-		f.rest(p, corruptPause)
+		f.backOff(p, corruptPause)
 	case chunk == nil:
 		p.queue = p.queue[1:]
 	case chunk.Done():
-		p.brisk = time.Since(p.queue[0].arrived) < briskTime
+		p.zeroCopy = time.Since(p.queue[0].arrived) < zeroCopyTime
 		p.queue[0] = queued{}
 		p.queue = p.queue[1:]
 		p.bytes -= chunk.Size()

@@ -42,7 +42,7 @@ type Config struct {
 type Fetcher struct {
 	cfg     Config
 	client  *cluster.Client
-	lane    *cluster.Lane
+	pool    *cluster.ConnPool
 	log     *logs.Logger
 	blocks  chan *record.Block
 	reroute chan struct{}
@@ -54,13 +54,13 @@ type Fetcher struct {
 	canDecode    sync.Cond
 	partitions   []*partition
 	byID         map[record.Partition]*partition
-	turns        []*partition   // for a decoder; one may have ceased to be decodable
-	layout       cluster.Layout // nil until it is known
-	started      map[int32]bool // the brokers that have a goroutine
-	leaders      int            // brokers that serve any of the partitions
+	turns        []*partition     // for a decoder; one may have ceased to be decodable
+	metadata     cluster.Metadata // nil until it is known
+	started      map[int32]bool   // the brokers that have a goroutine
+	leaders      int              // brokers that serve any of the partitions
 	responses    uint64
 	leadersUntil time.Time // no follower is asked for until then
-	alerts       []func()
+	afterUnlock  []func()
 }
 
 // A partition's fields are guarded by Fetcher.mu.
@@ -75,24 +75,24 @@ type partition struct {
 	confirmed int32         // the epoch of the last leader that has confirmed the position
 	replaced  bool          // the stream has ended with a reset backwards
 
-	stream                uint64 // as in the last source.Demand
-	wanted, trickle, held bool
-	inTurn, decoding      bool
+	stream                    uint64 // as in the last source.FetchCredit
+	wanted, trickle, degraded bool
+	inTurn, decoding          bool
 
 	fetchAt  int64 // the end of what is queued
 	decodeAt int64 // the end of what the worker has been given
 	queue    []queued
 	bytes    int // in queue
 
-	lagging bool   // its last answer left records
-	trimmed bool   // it is not fetched again until it is starved, or that would never end
-	brisk   bool   // its last chunk was decoded within briskTime
-	largest int    // record batch seen lately
-	served  uint64 // the last response that had records for it
-	end     int64
-	endAt   time.Time
+	lagging  bool   // its last answer left records
+	trimmed  bool   // it is not fetched again until it is starved, or that would never end
+	zeroCopy bool   // its last chunk was decoded within zeroCopyTime
+	largest  int    // record batch seen lately
+	served   uint64 // the last response that had records for it
+	end      int64
+	endAt    time.Time
 
-	resting                 bool // after an error
+	backingOff              bool // after an error
 	backoff                 cluster.Backoff
 	fetchFault, decodeFault source.Fault
 }
@@ -107,9 +107,9 @@ type queued struct {
 }
 
 // Start returns a fetcher that works until ctx ends.
-func Start(ctx context.Context, cfg Config, client *cluster.Client, lane *cluster.Lane, log *logs.Logger) *Fetcher {
+func Start(ctx context.Context, cfg Config, client *cluster.Client, pool *cluster.ConnPool, log *logs.Logger) *Fetcher {
 	f := &Fetcher{
-		cfg: cfg, client: client, lane: lane, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
+		cfg: cfg, client: client, pool: pool, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
 		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
 	f.canFetch.L = &f.mu
@@ -144,12 +144,12 @@ func (f *Fetcher) spawn(run func()) {
 // Blocks gives each partition's blocks in order.
 func (f *Fetcher) Blocks() <-chan *record.Block { return f.blocks }
 
-// Demand implements source.Session.
-func (f *Fetcher) Demand(demands []source.Demand) {
+// SetCredit implements source.Session.
+func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 	f.mu.Lock()
 	defer f.unlockAndLog()
 	added := false
-	for _, d := range demands {
+	for _, d := range credits {
 		p := f.byID[d.Partition]
 		if p == nil {
 			p = &partition{id: d.Partition, leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader, end: -1}
@@ -168,20 +168,20 @@ func (f *Fetcher) Demand(demands []source.Demand) {
 			p.epochs = record.EpochsBefore(d.Epoch)
 			p.confirmed = record.NoEpoch
 			p.replaced = false
-			f.serve(p, p.leader.Broker)
+			f.setBroker(p, p.leader.Broker)
 		}
 		p.wanted = d.Wanted
 		p.trickle = d.Trickle
-		p.held = d.Held
-		f.offer(p)
-		if p.starved() || p.held {
+		p.degraded = d.Degraded
+		f.scheduleDecode(p)
+		if p.starved() || p.degraded {
 			f.canFetch.Broadcast()
 		}
 	}
 	if !added {
 		return
 	}
-	f.layout = f.client.Known()
+	f.metadata = f.client.Known()
 	if f.assignLeaders() != nil { // no older than the one that the start was settled by
 		f.askForLeaders()
 	}
@@ -218,7 +218,7 @@ func (f *Fetcher) Report(status *source.Status) {
 // push queues an item. The caller holds f.mu.
 func (f *Fetcher) push(p *partition, item queued) {
 	p.queue = append(p.queue, item)
-	f.offer(p)
+	f.scheduleDecode(p)
 }
 
 // hasRoom reports whether the worker would take p's next block.
@@ -228,8 +228,8 @@ func (p *partition) hasRoom() bool {
 
 func (p *partition) decodable() bool { return p.hasRoom() && len(p.queue) > 0 && !p.decoding }
 
-// offer gives p a turn with a decoder, if it can use one. The caller holds f.mu.
-func (f *Fetcher) offer(p *partition) {
+// scheduleDecode gives p a turn with a decoder, if it can use one. The caller holds f.mu.
+func (f *Fetcher) scheduleDecode(p *partition) {
 	if p.decodable() && !p.inTurn {
 		p.inTurn = true
 		f.turns = append(f.turns, p)
@@ -237,16 +237,16 @@ func (f *Fetcher) offer(p *partition) {
 	}
 }
 
-// rest keeps p out of requests for a moment. The caller holds f.mu.
-func (f *Fetcher) rest(p *partition, pause time.Duration) {
-	if p.resting {
+// backOff keeps p out of requests for a moment. The caller holds f.mu.
+func (f *Fetcher) backOff(p *partition, pause time.Duration) {
+	if p.backingOff {
 		return
 	}
-	p.resting = true
+	p.backingOff = true
 	time.AfterFunc(pause, func() {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		p.resting = false
+		p.backingOff = false
 		f.canFetch.Broadcast()
 	})
 }

@@ -29,9 +29,9 @@ func (p *partition) unconfirmed() bool {
 	return epoch != record.NoEpoch && p.leader.Epoch != record.NoEpoch && epoch != p.leader.Epoch && p.confirmed != p.leader.Epoch
 }
 
-// replace ends p's stream: the worker is to begin again at offset at most, and is
+// endWithReset ends p's stream: the worker is to begin again at offset at most, and is
 // told so whatever room it has. The caller holds f.mu.
-func (f *Fetcher) replace(p *partition, offset int64, epoch int32) {
+func (f *Fetcher) endWithReset(p *partition, offset int64, epoch int32) {
 	p.trim(-1, 0)
 	p.replaced = true
 	f.push(p, queued{reset: &record.Block{Partition: p.id, TopicID: p.topicID, Span: spans.Span{From: offset, To: offset}, LeaderEpoch: epoch, Reset: true}})
@@ -40,11 +40,11 @@ func (f *Fetcher) replace(p *partition, offset int64, epoch int32) {
 // checkTopic replaces the stream of a partition whose topic has been re-created.
 // The caller holds f.mu.
 func (f *Fetcher) checkTopic(p *partition) {
-	if topic := f.layout[p.id.Topic]; p.stream != 0 && !p.replaced && topic.Replaces(p.topicID) && int(p.id.ID) < len(topic.Leaders) {
-		f.alert(p, "the topic has been deleted and created again; reading the new one from its beginning")
+	if topic := f.metadata[p.id.Topic]; p.stream != 0 && !p.replaced && topic.Replaces(p.topicID) && int(p.id.ID) < len(topic.Leaders) {
+		f.logLater(p, "the topic has been deleted and created again; reading the new one from its beginning")
 		p.topicID = topic.ID
 		p.end = -1
-		f.replace(p, 0, record.NoEpoch)
+		f.endWithReset(p, 0, record.NoEpoch)
 	}
 }
 
@@ -60,7 +60,7 @@ func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure
 		request.Topics = append(request.Topics, kmsg.OffsetForLeaderEpochRequestTopic{Topic: topic, Partitions: partitions})
 	}
 	answers := map[record.Partition]kmsg.OffsetForLeaderEpochResponseTopicPartition{}
-	response, requestErr := cluster.Do[*kmsg.OffsetForLeaderEpochResponse](ctx, f.lane, cluster.Call{Broker: broker, Request: request})
+	response, requestErr := cluster.Do[*kmsg.OffsetForLeaderEpochResponse](ctx, f.pool, cluster.Call{Broker: broker, Request: request})
 	if requestErr == nil {
 		for _, t := range response.Topics {
 			for _, p := range t.Partitions {
@@ -72,7 +72,7 @@ func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure
 	f.mu.Lock()
 	defer f.unlockAndLog()
 	for _, p := range f.partitions {
-		if !f.stands(p, q) {
+		if !f.unchangedSince(p, q) {
 			continue
 		}
 		answer, answered := answers[p.id]
@@ -89,7 +89,7 @@ func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure
 		if err != nil {
 			failure = p.failure(err)
 			p.fetchFault.Observe(time.Now(), err)
-			f.rest(p, p.backoff.Next())
+			f.backOff(p, p.backoff.Next())
 		}
 	}
 	return failure
@@ -107,31 +107,31 @@ func (f *Fetcher) confirm(p *partition, answer kmsg.OffsetForLeaderEpochResponse
 		if p.fetchFault.Err == nil || time.Since(p.fetchFault.Since) < futureEpochTime {
 			return errFutureEpoch
 		}
-		f.alert(p, "the position belongs to another log of this name; reading this one from its beginning")
-		f.replace(p, 0, record.NoEpoch)
+		f.logLater(p, "the position belongs to another log of this name; reading this one from its beginning")
+		f.endWithReset(p, 0, record.NoEpoch)
 		return nil
 	}
 	p.confirmed = p.leader.Epoch
 	// The answer is for the last epoch that both logs have, and they part where it ends in either.
 	diverges := min(answer.EndOffset, p.epochs.After(answer.LeaderEpoch))
 	if answer.EndOffset >= 0 && diverges < p.fetchAt {
-		f.alert(p, "the log has been truncated; reading again from where it diverges", "resume_at", diverges)
-		f.replace(p, diverges, min(answer.LeaderEpoch, p.epochs.Before(diverges)))
+		f.logLater(p, "the log has been truncated; reading again from where it diverges", "resume_at", diverges)
+		f.endWithReset(p, diverges, min(answer.LeaderEpoch, p.epochs.Before(diverges)))
 	}
 	return nil
 }
 
-// alert keeps an error line until the lock is released. The caller holds f.mu.
-func (f *Fetcher) alert(p *partition, msg string, args ...any) {
+// logLater keeps an error line until the lock is released. The caller holds f.mu.
+func (f *Fetcher) logLater(p *partition, msg string, args ...any) {
 	args = append([]any{"topic", p.id.Topic, "partition", p.id.ID, "offset", p.fetchAt}, args...)
-	f.alerts = append(f.alerts, func() { f.log.Error(msg, args...) })
+	f.afterUnlock = append(f.afterUnlock, func() { f.log.Error(msg, args...) })
 }
 
 func (f *Fetcher) unlockAndLog() {
-	alerts := f.alerts
-	f.alerts = nil
+	afterUnlock := f.afterUnlock
+	f.afterUnlock = nil
 	f.mu.Unlock()
-	for _, alert := range alerts {
-		alert()
+	for _, logLater := range afterUnlock {
+		logLater()
 	}
 }

@@ -20,8 +20,8 @@ const (
 	idleWait  = 1500 * time.Millisecond
 )
 
-// A cadence is what one broker's goroutine remembers of its requests.
-type cadence struct {
+// A requestHistory is what one broker's goroutine remembers of its requests.
+type requestHistory struct {
 	last, peeked time.Time // the last request, and the last that had the quiet partitions
 	idle         bool      // its answer had no records
 }
@@ -35,7 +35,7 @@ func (p *partition) starved() bool { return p.hasRoom() && len(p.queue) == 0 }
 // The broker's part of the prefetch is two responses: one being decoded and one in
 // flight. The partitions with a backlog share it equally, and one that has its share
 // queued is left out, so that it cannot take the room of the others.
-func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.FetchRequest, *query) {
+func (f *Fetcher) plan(ctx context.Context, broker int32, c *requestHistory) (*kmsg.FetchRequest, *query) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var (
@@ -49,7 +49,7 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.Fet
 		var unconfirmed []*partition
 		for _, p := range f.partitions {
 			if p.broker == broker && p.stream != 0 && !p.replaced {
-				if p.unconfirmed() && !p.resting {
+				if p.unconfirmed() && !p.backingOff {
 					unconfirmed = append(unconfirmed, p)
 				}
 				led = append(led, p)
@@ -68,11 +68,11 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *cadence) (*kmsg.Fet
 		asked = asked[:0]
 		for _, p := range led {
 			switch room := 2*size - queued; {
-			case p.resting:
-			case queued <= size && p.bytes <= share && (!p.held && !p.trimmed || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
+			case p.backingOff:
+			case queued <= size && p.bytes <= share && (!p.degraded && !p.trimmed || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
 				asked = append(asked, p)
 				urgent = urgent || p.lagging
-			case !p.held || p.wanted:
+			case !p.degraded || p.wanted:
 				waiting = true
 			}
 		}
@@ -113,13 +113,13 @@ func makeRoom(led []*partition, size, share int) (queued int) {
 	for _, p := range led {
 		queued += p.bytes
 	}
-	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && !p.resting && (p.lagging || queued > 2*size) }) {
+	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && !p.backingOff && (p.lagging || queued > 2*size) }) {
 		return queued
 	}
 	for _, p := range led {
 		queued -= p.bytes
 		switch {
-		case p.held && !p.wanted:
+		case p.degraded && !p.wanted:
 			p.trim(0, 0)
 		case p.bytes > 2*share:
 			p.trim(share, 1)

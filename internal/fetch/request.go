@@ -20,10 +20,10 @@ const (
 	lastByName = 12
 )
 
-// NewLane returns the connections for one member's fetches.
-func NewLane(cfg Config, client *cluster.Client) *cluster.Lane {
+// NewPool returns the connections for one member's fetches.
+func NewPool(cfg Config, client *cluster.Client) *cluster.ConnPool {
 	// A broker may pass MaxBytes to return one whole batch.
-	return client.NewBulkLane(min(cfg.MaxBytes, cfg.Prefetch) + cfg.BatchLimit)
+	return client.NewBulkPool(min(cfg.MaxBytes, cfg.Prefetch) + cfg.BatchLimit)
 }
 
 // byName is a fetch of topics that have no id.
@@ -34,7 +34,7 @@ func (byName) MaxVersion() int16 { return lastByName }
 // fetchFrom keeps one request in flight to a broker, while there is room.
 func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 	var (
-		c        cadence
+		c        requestHistory
 		timedOut bool
 	)
 	for {
@@ -47,7 +47,7 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 			continue
 		}
 		q.sent = time.Now()
-		q.brisk = q.sent.Sub(c.last) < briskTime
+		q.zeroCopy = q.sent.Sub(c.last) < zeroCopyTime
 		c.last = q.sent
 		if timedOut && q.backlog { // the broker may need longer to read it from disk
 			request.MinBytes = 1
@@ -58,7 +58,7 @@ func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
 			call.Request = byName{request}
 		}
 		var results map[record.Partition]*result
-		response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.lane, call)
+		response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.pool, call)
 		timedOut = cluster.TimedOut(err)
 		if err == nil {
 			results, err = f.read(q, response)
@@ -90,8 +90,8 @@ func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
 func newQuery(partitions []*partition) *query {
 	q := &query{asked: make(map[record.Partition]asked, len(partitions)), names: map[record.TopicID]string{}}
 	for _, p := range partitions {
-		brisk := p.brisk && !p.held && (len(p.queue) == 0 || time.Since(p.queue[0].arrived) < briskTime)
-		q.asked[p.id] = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, brisk}
+		zeroCopy := p.zeroCopy && !p.degraded && (len(p.queue) == 0 || time.Since(p.queue[0].arrived) < zeroCopyTime)
+		q.asked[p.id] = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, zeroCopy}
 		q.names[p.topicID] = p.id.Topic
 		q.backlog = q.backlog || p.lagging
 	}

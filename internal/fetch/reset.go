@@ -39,16 +39,16 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 		start := starts[p.id].At
 		end := ends[p.id].At
 		outside := func(resumeAt int64) {
-			f.alert(p, "the position is outside the log", "log_start", start, "log_end", end, "resume_at", resumeAt)
+			f.logLater(p, "the position is outside the log", "log_start", start, "log_end", end, "resume_at", resumeAt)
 		}
 		switch {
-		case !f.stands(p, q) || len(p.queue) > 0:
+		case !f.unchangedSince(p, q) || len(p.queue) > 0:
 		case failures[p.id] != nil:
 			failure = errors.Join(failure, p.failure(failures[p.id]))
 		case f.cfg.Halt != nil && (p.fetchAt < start || p.fetchAt > end && !hasEpoch):
 			err := fmt.Errorf(`topic %q, partition %d: the position %d is outside the log, which is %d to %d, and Offset is "none": %w`,
 				p.id.Topic, p.id.ID, p.fetchAt, start, end, kafka.OffsetOutOfRange)
-			f.alerts = append(f.alerts, func() { f.cfg.Halt(err) })
+			f.afterUnlock = append(f.afterUnlock, func() { f.cfg.Halt(err) })
 			failure = errors.Join(failure, p.failure(err))
 		case p.fetchAt < start:
 			outside(start)
@@ -58,7 +58,7 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 		case hasEpoch && unvalidated:
 		case p.fetchAt > end:
 			outside(start)
-			f.replace(p, start, record.NoEpoch)
+			f.endWithReset(p, start, record.NoEpoch)
 		default: // a broker was behind, or a log that has no epochs was truncated and has regrown
 			failure = errors.Join(failure, p.failure(errors.Join(kafka.OffsetOutOfRange, errors.New("but it is inside the log again"))))
 		}

@@ -14,10 +14,10 @@ import (
 
 const (
 	// Messages point into the response only while responses and chunks go through
-	// faster than briskTime, and for a part of at least shareBytes. Otherwise chunks
+	// faster than zeroCopyTime, and for a part of at least shareBytes. Otherwise chunks
 	// are copied, so that a slow batch pins a chunk and not the whole response.
-	briskTime  = 100 * time.Millisecond
-	shareBytes = 64 << 10
+	zeroCopyTime = 100 * time.Millisecond
+	shareBytes   = 64 << 10
 	// followerTime is how long a partition is read from a follower before the leader is
 	// asked again. After a follower has failed, no other is asked for during followerPause.
 	followerTime  = time.Minute
@@ -26,20 +26,20 @@ const (
 
 // A query is what one request asked for, and so what its response may hold.
 type query struct {
-	asked   map[record.Partition]asked
-	names   map[record.TopicID]string
-	sent    time.Time
-	backlog bool // it asked for one
-	brisk   bool // it follows hard on the one before
+	asked    map[record.Partition]asked
+	names    map[record.TopicID]string
+	sent     time.Time
+	backlog  bool // it asked for one
+	zeroCopy bool // it follows hard on the one before
 }
 
 // asked is a partition as it was at the time of a request.
 type asked struct {
-	stream uint64
-	offset int64
-	epoch  int32
-	leader cluster.Leader
-	brisk  bool
+	stream   uint64
+	offset   int64
+	epoch    int32
+	leader   cluster.Leader
+	zeroCopy bool
 }
 
 // A result is one partition's answer. It can have both chunks and an error.
@@ -82,7 +82,7 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Parti
 			}
 			results[id] = res
 			if res.err == nil {
-				res.chunks, res.err = res.Split(p.RecordBatches, f.cfg.BatchLimit, q.brisk && a.brisk && len(p.RecordBatches) >= shareBytes)
+				res.chunks, res.err = res.Split(p.RecordBatches, f.cfg.BatchLimit, q.zeroCopy && a.zeroCopy && len(p.RecordBatches) >= shareBytes)
 			}
 		}
 	}
@@ -98,9 +98,9 @@ func hasRecords(results map[record.Partition]*result) bool {
 	return false
 }
 
-// stands reports whether p is as it was asked for. A new leader, a new stream or a
+// unchangedSince reports whether p is as it was asked for. A new leader, a new stream or a
 // corrupt batch may have moved it meanwhile. The caller holds f.mu.
-func (f *Fetcher) stands(p *partition, q *query) bool {
+func (f *Fetcher) unchangedSince(p *partition, q *query) bool {
 	a, ok := q.asked[p.id]
 	return ok && a.stream == p.stream && a.offset == p.fetchAt && a.leader == p.leader && !p.replaced && f.ctx.Err() == nil
 }
@@ -114,7 +114,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 	now := time.Now()
 	crowded := hasRecords(results)
 	for _, p := range f.partitions {
-		if !f.stands(p, q) {
+		if !f.unchangedSince(p, q) {
 			continue
 		}
 		err := requestErr
@@ -127,7 +127,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 				f.leadersUntil = now.Add(followerPause)
 				failure = fmt.Errorf("turning from a follower to the leader: %w", p.failure(err))
 			}
-			f.serve(p, p.leader.Broker)
+			f.setBroker(p, p.leader.Broker)
 			continue
 		case err == nil:
 			p.fetchFault.Observe(now, nil)
@@ -143,7 +143,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 			since = q.sent
 		}
 		p.fetchFault.Observe(since, err)
-		f.rest(p, p.backoff.Next())
+		f.backOff(p, p.backoff.Next())
 	}
 	return outOfRange, failure
 }
@@ -186,7 +186,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 	p.endAt = now
 	if res.replica >= 0 && f.cfg.Rack != "" {
 		p.followUntil = now.Add(followerTime)
-		f.serve(p, res.replica)
+		f.setBroker(p, res.replica)
 	}
 	return nil
 }

@@ -19,11 +19,11 @@ const (
 // route follows the partitions' leaders.
 func (f *Fetcher) route(ctx context.Context) {
 	for maxAge := refreshPeriod; ; {
-		_, err := f.client.Layout(ctx, maxAge)
+		_, err := f.client.Metadata(ctx, maxAge)
 		if ctx.Err() != nil {
 			return
 		}
-		err = f.follow(err)
+		err = f.applyMetadata(err)
 		wait := refreshPeriod
 		maxAge = refreshPeriod / 2
 		if err != nil {
@@ -42,16 +42,16 @@ func (f *Fetcher) route(ctx context.Context) {
 	}
 }
 
-// follow applies the latest layout, or the failure to get one. If some partition may lack
+// applyMetadata applies the latest metadata, or the failure to get one. If some partition may lack
 // a leader, it says why.
-func (f *Fetcher) follow(err error) error {
+func (f *Fetcher) applyMetadata(err error) error {
 	f.mu.Lock()
 	defer f.unlockAndLog()
 	if len(f.partitions) == 0 {
 		return nil
 	}
 	if err == nil {
-		f.layout = f.client.Known()
+		f.metadata = f.client.Known()
 		return f.assignLeaders()
 	}
 	for _, p := range f.partitions {
@@ -62,17 +62,17 @@ func (f *Fetcher) follow(err error) error {
 	return err
 }
 
-// assignLeaders applies f.layout. The caller holds f.mu.
+// assignLeaders applies f.metadata. The caller holds f.mu.
 func (f *Fetcher) assignLeaders() (failure error) {
 	brokers := map[int32]bool{}
 	for _, p := range f.partitions {
 		f.checkTopic(p)
-		leader, err := f.layout.Leader(p.id)
+		leader, err := f.metadata.Leader(p.id)
 		if leader != p.leader {
 			p.leader = leader
-			f.serve(p, leader.Broker)
+			f.setBroker(p, leader.Broker)
 		}
-		if _, wanted := f.layout[p.id.Topic]; !wanted { // a pattern's topic has gone, and the partition soon will
+		if _, wanted := f.metadata[p.id.Topic]; !wanted { // a pattern's topic has gone, and the partition soon will
 			p.fetchFault.Observe(time.Now(), nil)
 		} else if err != nil {
 			p.fetchFault.Observe(time.Now(), err)
@@ -85,9 +85,9 @@ func (f *Fetcher) assignLeaders() (failure error) {
 	return failure
 }
 
-// serve has p fetched from a broker, and starts that broker's goroutine if it has
+// setBroker has p fetched from a broker, and starts that broker's goroutine if it has
 // none. The caller holds f.mu.
-func (f *Fetcher) serve(p *partition, broker int32) {
+func (f *Fetcher) setBroker(p *partition, broker int32) {
 	p.broker = broker
 	if broker != cluster.NoLeader && !f.started[broker] && f.ctx.Err() == nil {
 		f.started[broker] = true

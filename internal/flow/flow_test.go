@@ -72,7 +72,7 @@ func TestASinkWithNoLimitGetsTheCeiling(t *testing.T) {
 		},
 		"bad messages": func(w *world) {
 			w.refuse = func(Request) (Outcome, bool) {
-				return Outcome{Answer: []Answer{Judged, Failed}[w.dice.IntN(2)], Took: ms}, w.dice.IntN(25) == 0
+				return Outcome{Answer: []Answer{PartlyTaken, Failed}[w.dice.IntN(2)], Took: ms}, w.dice.IntN(25) == 0
 			}
 		},
 		"one failing partition": func(w *world) {
@@ -242,22 +242,22 @@ func TestTheQuotaHoldsInAnyStretchOfTime(t *testing.T) {
 }
 
 func TestCallsThatRunAloneTakeTurnsWithTheOthers(t *testing.T) {
-	gate, now := New(Config{Ceiling: 8}), time.Unix(0, 0)
-	searching, other := gate.Seat(func() {}), gate.Seat(func() {})
+	limiter, now := New(Config{Ceiling: 8}), time.Unix(0, 0)
+	searching, other := limiter.Client(func() {}), limiter.Client(func() {})
 	for range 3 {
-		pass, ok := searching.Enter(now, Request{Alone: true})
+		permit, ok := searching.Acquire(now, Request{Alone: true})
 		require.True(t, ok)
-		_, ok = other.Enter(now, Request{})
+		_, ok = other.Acquire(now, Request{})
 		require.False(t, ok)
-		searching.Leave(now, pass, Outcome{})
+		searching.Release(now, permit, Outcome{})
 		searching.Share()
 
-		_, ok = searching.Enter(now, Request{Alone: true})
+		_, ok = searching.Acquire(now, Request{Alone: true})
 		require.False(t, ok)
-		pass, ok = other.Enter(now, Request{})
+		permit, ok = other.Acquire(now, Request{})
 		require.True(t, ok)
-		_, ok = other.Enter(now, Request{})
+		_, ok = other.Acquire(now, Request{})
 		require.False(t, ok)
-		other.Leave(now, pass, Outcome{})
+		other.Release(now, permit, Outcome{})
 	}
 }

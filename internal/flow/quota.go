@@ -14,7 +14,7 @@ type spending struct {
 }
 
 // GiveUp reports whether one more message may be given up on, and counts it if so.
-func (g *Gate) GiveUp(now time.Time) bool {
+func (g *Limiter) GiveUp(now time.Time) bool {
 	if g.cfg.Per == 0 {
 		return true
 	}
@@ -36,9 +36,9 @@ func (g *Gate) GiveUp(now time.Time) bool {
 	return true
 }
 
-// Convict says that a message that ended the process has been found.
-func (g *Gate) Convict() {
+// FoundPoison says that a message that ended the process has been found.
+func (g *Limiter) FoundPoison() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.convictions++
+	g.poisons++
 }

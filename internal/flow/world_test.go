@@ -32,7 +32,7 @@ type timed struct {
 
 // A user is one consumer, and what it has seen since the last measurement began.
 type user struct {
-	*Seat
+	*Client
 	taken, refused, most int
 	latency              time.Duration
 	alarm                time.Time
@@ -52,9 +52,9 @@ func (w *world) after(d time.Duration, do func()) {
 	w.events = slices.Insert(w.events, sort.Search(len(w.events), func(i int) bool { return w.events[i].at.After(at) }), timed{at, do})
 }
 
-func (w *world) join(g *Gate) *user {
+func (w *world) join(g *Limiter) *user {
 	u := &user{}
-	u.Seat = g.Seat(func() { w.after(0, func() { w.fill(u) }) })
+	u.Client = g.Client(func() { w.after(0, func() { w.fill(u) }) })
 	w.users = append(w.users, u)
 	w.fill(u)
 	return u
@@ -64,12 +64,12 @@ func (w *world) adaptive() *user { return w.join(New(Config{Ceiling: 256, Adapti
 
 func (w *world) fill(u *user) {
 	for {
-		pass, ok := u.Enter(w.now, Request{Troubled: w.troubled()})
+		permit, ok := u.Acquire(w.now, Request{Troubled: w.troubled()})
 		if !ok {
 			break
 		}
 		u.most = max(u.most, u.running)
-		w.call(u, pass)
+		w.call(u, permit)
 	}
 	if until := u.State(w.now).HoldUntil; until.After(u.alarm) {
 		u.alarm = until
@@ -77,18 +77,18 @@ func (w *world) fill(u *user) {
 	}
 }
 
-func (w *world) call(u *user, pass Pass) {
+func (w *world) call(u *user, permit Permit) {
 	began, messages := w.now, w.size()
-	if o, refused := w.refuse(pass.Request); refused {
+	if o, refused := w.refuse(permit.Request); refused {
 		o.Messages = messages
-		w.after(o.Took, func() { u.refused++; u.Leave(w.now, pass, o); w.fill(u) })
+		w.after(o.Took, func() { u.refused++; u.Release(w.now, permit, o); w.fill(u) })
 		return
 	}
 	w.queue = append(w.queue, func() {
 		w.after(w.service(messages), func() {
 			w.busy, u.taken, u.latency = w.busy-1, u.taken+1, u.latency+w.now.Sub(began)
 			w.serve()
-			u.Leave(w.now, pass, Outcome{Answer: Taken, Messages: messages, Took: w.now.Sub(began)})
+			u.Release(w.now, permit, Outcome{Answer: Taken, Messages: messages, Took: w.now.Sub(began)})
 			w.fill(u)
 		})
 	})

@@ -46,7 +46,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 	var (
 		balancer      = kgo.StickyBalancer()
 		subscriptions = map[string]subscription{}
-		holding       bool
+		stillWorking  bool
 	)
 	for _, member := range members {
 		s, err := decodeSubscription(member.ProtocolMetadata)
@@ -55,7 +55,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 			s = subscription{}
 		}
 		subscriptions[member.MemberID] = s
-		holding = holding || s.holding
+		stillWorking = stillWorking || s.hasPartitions
 		if !s.ours {
 			balancer = agreed
 		}
@@ -73,7 +73,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 	}
 	shares := map[string][]record.Partition{}
 	for _, a := range assignments {
-		if !holding { // or a cooperative member is still at work, and starts another round once it has drained
+		if !stillWorking { // or a cooperative member is still at work, and starts another round once it has drained
 			share, _ := decodeAssignment(a.MemberAssignment)
 			shares[a.MemberID] = share.partitions
 		}
@@ -81,7 +81,7 @@ func (m *Member) assignEagerly(ctx context.Context, agreed kgo.GroupBalancer, me
 	assignments = nil
 	m.plan = map[string][]record.Partition{}
 	for _, member := range members {
-		share := assignment{partitions: shares[member.MemberID], withheld: holding && subscriptions[member.MemberID].ours}
+		share := assignment{partitions: shares[member.MemberID], withheld: stillWorking && subscriptions[member.MemberID].ours}
 		m.plan[sortKey(member)] = share.partitions
 		assignments = append(assignments, kmsg.SyncGroupRequestGroupAssignment{MemberID: member.MemberID, MemberAssignment: share.encode()})
 	}
@@ -93,12 +93,12 @@ func (m *Member) balance(ctx context.Context, balancer kgo.GroupBalancer, member
 	if err != nil {
 		return nil, err
 	}
-	layout, err := m.client.Describe(ctx, slices.Sorted(maps.Keys(topics)))
+	metadata, err := m.client.Describe(ctx, slices.Sorted(maps.Keys(topics)))
 	if err != nil {
 		return nil, err
 	}
 	counts := map[string]int32{}
-	for name, topic := range layout {
+	for name, topic := range metadata {
 		count := len(topic.Leaders)
 		if known := m.client.Known()[name]; !topic.Replaces(known.ID) { // this broker may be behind
 			count = max(count, len(known.Leaders))

@@ -32,19 +32,19 @@ const (
 var errTurnedEager = errors.New("an eager member has joined a group that another client or an earlier release leads, so the partitions already have other owners")
 
 // joinClassic begins a session.
-func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*session, error) {
+func (m *Member) joinClassic(ctx context.Context, metadata cluster.Metadata) (*session, error) {
 	restarted := m.cfg.InstanceID != "" && m.id == ""
-	g, err := m.round(ctx, layout, nil, func(int32) {})
+	g, err := m.round(ctx, metadata, nil, func(int32) {})
 	if err != nil {
 		return nil, err
 	}
-	if restarted && !m.inheritanceFits(ctx, g, layout) {
-		m.nudge = g.generation
+	if restarted && !m.inheritanceFits(ctx, g, metadata) {
+		m.rejoinToken = g.generation
 		return nil, kafka.RebalanceInProgress
 	}
 	// A round also drops a member that has not joined it in time.
 	term := min(m.cfg.SessionTimeout, m.cfg.RebalanceTimeout-maxInterval)
-	return m.begin(ctx, g, layout, time.Now().Add(term), func(s *session) {
+	return m.begin(ctx, g, metadata, time.Now().Add(term), func(s *session) {
 		if g.incremental {
 			s.running.Go(s.cooperate)
 		}
@@ -55,7 +55,7 @@ func (m *Member) joinClassic(ctx context.Context, layout cluster.Layout) (*sessi
 func (s *session) sendHeartbeat(generation int32) error {
 	m := s.m
 	request := &kmsg.HeartbeatRequest{Group: m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: m.instance()}
-	_, err := ask(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
+	_, err := askCoordinator(s.live, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
 	return err
 }
 
@@ -66,9 +66,9 @@ func (s *session) sendHeartbeat(generation int32) error {
 // takes its group epoch as its generation. No answer gives that number, but a heartbeat can try it.
 // With it, the member can commit what it has running before it joins again.
 func (s *session) renumber(refused int32, cause error) bool {
-	g, _ := s.standing()
+	g, _ := s.currentGrant()
 	if g.incremental && s.m.cfg.InstanceID == "" { // it joins again with no drain, and learns the number so
-		signal(s.unclaimed)
+		signal(s.tellCoordinator)
 		return true
 	}
 	for generation := refused + 1; generation <= refused+maxRenumbering; generation++ {
@@ -86,7 +86,7 @@ func (s *session) renumber(refused int32, cause error) bool {
 		s.grant.generation = max(s.grant.generation, generation)
 		s.mu.Unlock()
 		if g.incremental {
-			signal(s.unclaimed)
+			signal(s.tellCoordinator)
 		} else {
 			s.revoke(cause)
 		}
@@ -99,10 +99,10 @@ func (s *session) renumber(refused int32, cause error) bool {
 // inheritanceFits reports whether a static member can go on with its predecessor's partitions,
 // which it is given whatever it subscribes to. They may be for other topics. Or the predecessor
 // ended in a drain, and nobody starts the round that would give its partitions to another.
-func (m *Member) inheritanceFits(ctx context.Context, g grant, layout cluster.Layout) bool {
+func (m *Member) inheritanceFits(ctx context.Context, g grant, metadata cluster.Metadata) bool {
 	mine := map[string]bool{}
 	for p := range g.partitions {
-		if _, subscribed := layout[p.Topic]; !subscribed {
+		if _, subscribed := metadata[p.Topic]; !subscribed {
 			return false
 		}
 		mine[p.Topic] = true
@@ -111,10 +111,10 @@ func (m *Member) inheritanceFits(ctx context.Context, g grant, layout cluster.La
 	if err != nil {
 		return false
 	}
-	unassigned := len(layout.Partitions())
+	unassigned := len(metadata.Partitions())
 	for _, share := range shares {
 		for _, p := range share {
-			if _, subscribed := layout[p.Topic]; !subscribed {
+			if _, subscribed := metadata[p.Topic]; !subscribed {
 				continue
 			}
 			unassigned--
@@ -131,17 +131,17 @@ func (s *session) cooperate() {
 	m := s.m
 	for backoff := (cluster.Backoff{}); ; {
 		select {
-		case <-s.unclaimed:
+		case <-s.tellCoordinator:
 		case <-s.live.Done():
 			return
 		}
 		s.mu.Lock()
 		s.rounds |= 1
 		s.mu.Unlock()
-		layout, err := m.lookAtTopics(s.live, 100*time.Millisecond)
+		metadata, err := m.lookAtTopics(s.live, 100*time.Millisecond)
 		var g grant
 		if err == nil {
-			g, err = m.round(s.live, layout, slices.Collect(maps.Keys(s.claims())), func(generation int32) {
+			g, err = m.round(s.live, metadata, slices.Collect(maps.Keys(s.ownedPartitions())), func(generation int32) {
 				s.mu.Lock()
 				defer s.mu.Unlock()
 				s.grant.generation = generation
@@ -151,34 +151,34 @@ func (s *session) cooperate() {
 		case errors.Is(err, kafka.UnknownMemberId), errors.Is(err, kafka.FencedInstanceID):
 			s.lose(err)
 		case err != nil:
-			m.attempted(s.live, err)
+			m.recordJoin(s.live, err)
 			cluster.Sleep(s.live, backoff.Next())
-			signal(s.unclaimed)
+			signal(s.tellCoordinator)
 		case !g.incremental && !g.withheld:
 			s.lose(errTurnedEager)
 		case !g.incremental: // our leader has given out nothing, so that we can drain
-			s.take(g)
+			s.applyGrant(g)
 			s.revoke(nil)
 			return
 		default:
-			m.attempted(s.live, nil)
-			s.take(g)
+			m.recordJoin(s.live, nil)
+			s.applyGrant(g)
 			backoff = cluster.Backoff{}
 		}
 	}
 }
 
 // round joins and syncs. joined is told the generation in between.
-func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record.Partition, joined func(generation int32)) (grant, error) {
-	response, err := m.sendJoin(ctx, layout.Names(), held)
+func (m *Member) round(ctx context.Context, metadata cluster.Metadata, owned []record.Partition, joined func(generation int32)) (grant, error) {
+	response, err := m.sendJoin(ctx, metadata.Names(), owned)
 	if errors.Is(err, kafka.MemberIDRequired) && ctx.Err() == nil {
-		response, err = m.sendJoin(ctx, layout.Names(), held)
+		response, err = m.sendJoin(ctx, metadata.Names(), owned)
 	}
 	if err != nil {
 		return grant{}, err
 	}
 	if m.cfg.InstanceID != "" && response.Version < staticVersion {
-		m.ignored = true
+		m.takenForDynamic = true
 		return grant{}, fmt.Errorf("InstanceID needs Kafka 2.3 or later: %w", cluster.ErrUnsupported)
 	}
 	m.generation = response.Generation
@@ -190,7 +190,7 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 			return grant{}, fmt.Errorf("assigning partitions: %w", err)
 		}
 	}
-	synced, err := await(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
+	synced, err := awaitCoordinator(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
 	if err != nil {
 		return grant{}, err
 	}
@@ -206,7 +206,7 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 	for _, p := range a.partitions {
 		g.partitions[p] = record.TopicID{}
 	}
-	for name, topic := range layout {
+	for name, topic := range metadata {
 		g.counts[name] = int32(len(topic.Leaders))
 	}
 	return g, nil
@@ -214,18 +214,18 @@ func (m *Member) round(ctx context.Context, layout cluster.Layout, held []record
 
 // sendJoin offers the eager assignors under either protocol, so that a group can be
 // rolled from one to the other.
-func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Partition) (*kmsg.JoinGroupResponse, error) {
+func (m *Member) sendJoin(ctx context.Context, topics []string, owned []record.Partition) (*kmsg.JoinGroupResponse, error) {
 	request := &kmsg.JoinGroupRequest{
 		Group: m.cfg.Group, MemberID: m.id, InstanceID: m.instance(), ProtocolType: "consumer",
 		SessionTimeoutMillis: int32(m.cfg.SessionTimeout.Milliseconds()), RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()),
 	}
 	if m.cfg.Protocol == Cooperative {
-		slices.SortFunc(held, record.Partition.Compare)
+		slices.SortFunc(owned, record.Partition.Compare)
 		request.Protocols = []kmsg.JoinGroupRequestProtocol{{
-			Name: cooperative.ProtocolName(), Metadata: cooperative.JoinGroupMetadata(topics, cluster.ByTopic(held), m.generation),
+			Name: cooperative.ProtocolName(), Metadata: cooperative.JoinGroupMetadata(topics, cluster.ByTopic(owned), m.generation),
 		}}
 	}
-	mine := subscription{topics: topics, nudge: m.nudge, holding: len(held) > 0}
+	mine := subscription{topics: topics, rejoinToken: m.rejoinToken, hasPartitions: len(owned) > 0}
 	if m.cfg.InstanceID == "" { // a static member's successor would differ, and some brokers rebalance for that
 		mine.generation = m.generation
 		mine.previous = m.previous
@@ -241,7 +241,7 @@ func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Pa
 		defer context.AfterFunc(ctx, func() { cluster.Sleep(patient, idGrace); cancel() })()
 		ctx = patient
 	}
-	joined, err := await(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
+	joined, err := awaitCoordinator(ctx, m, func() kmsg.Request { return new(*request) }, func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
 	if err == nil || errors.Is(err, kafka.MemberIDRequired) {
 		m.id = joined.MemberID
 	}
@@ -250,10 +250,10 @@ func (m *Member) sendJoin(ctx context.Context, topics []string, held []record.Pa
 
 // leaveClassic does nothing for a static member, which keeps its partitions for its successor.
 func (m *Member) leaveClassic(ctx context.Context) error {
-	if m.cfg.InstanceID != "" && !m.ignored {
+	if m.cfg.InstanceID != "" && !m.takenForDynamic {
 		return nil
 	}
 	request := &kmsg.LeaveGroupRequest{Group: m.cfg.Group, MemberID: m.id, Members: []kmsg.LeaveGroupRequestMember{{MemberID: m.id}}}
-	_, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.LeaveGroupResponse) int16 { return r.ErrorCode })
+	_, err := askCoordinator(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.LeaveGroupResponse) int16 { return r.ErrorCode })
 	return err
 }

@@ -37,10 +37,10 @@ func (s *session) Commit(ctx context.Context, positions []source.Position) []sou
 		err   error
 	)
 	for range commitTries {
-		g, round := s.standing()
+		g, round := s.currentGrant()
 		codes, err = s.commitInParts(ctx, g.generation, positions)
-		crossed := s.react(err, g.generation, round)
-		if !crossed || !s.outlive(ctx, g.generation, round) {
+		crossed := s.handleGroupError(err, g.generation, round)
+		if !crossed || !s.awaitNextGeneration(ctx, g.generation, round) {
 			break
 		}
 	}
@@ -60,9 +60,9 @@ func (s *session) Commit(ctx context.Context, positions []source.Position) []sou
 	return results
 }
 
-// outlive waits, for a heartbeat or two, until the member is settled in another
+// awaitNextGeneration waits, for a heartbeat or two, until the member is settled in another
 // generation or round. It reports whether it is.
-func (s *session) outlive(ctx context.Context, generation int32, round int) bool {
+func (s *session) awaitNextGeneration(ctx context.Context, generation int32, round int) bool {
 	for patience := time.After(2 * time.Second); ; {
 		s.mu.Lock()
 		settled := s.rounds%2 == 0 && (s.grant.generation != generation || s.rounds != round)
@@ -152,7 +152,7 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		call.Request = commitByName{request}
 	}
 	m.history.sending(positions, m.client.ClusterID())
-	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
+	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
 		if r.Version > lastVersionByName {
 			m.history.takenByID(positions)
 		}
@@ -180,14 +180,14 @@ func (s *session) commitRequest(generation int32, positions []source.Position) (
 		Group: s.m.cfg.Group, Generation: generation, MemberID: s.memberID, InstanceID: s.m.instance(), RetentionTimeMillis: -1,
 	}
 	refused = errorCodes{}
-	layout := s.m.client.Known()
+	metadata := s.m.client.Known()
 	for _, pos := range positions {
 		id := pos.Partition
-		h, held := s.claim(id)
-		if !held {
+		h, owned := s.ownershipOf(id)
+		if !owned {
 			continue
 		}
-		topic, known := layout[id.Topic]
+		topic, known := metadata[id.Topic]
 		if !known || topic.Missing() || topic.Replaces(pos.TopicID) || !h.covers(pos.TopicID) {
 			refused[id] = int16(kafka.UnknownTopicID)
 			continue

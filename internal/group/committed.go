@@ -74,7 +74,7 @@ func (m *Member) hasAnyCommit(ctx context.Context) (bool, error) {
 // its partition is then answered with an error, and not with the commit before.
 func (m *Member) sendOffsetFetch(ctx context.Context, topics []kmsg.OffsetFetchRequestTopic) (*kmsg.OffsetFetchResponse, error) {
 	request := &kmsg.OffsetFetchRequest{Group: m.cfg.Group, Topics: topics, RequireStable: true}
-	return ask(ctx, m, m.commits, cluster.Call{Request: request}, func(r *kmsg.OffsetFetchResponse) int16 { return r.ErrorCode })
+	return askCoordinator(ctx, m, m.commits, cluster.Call{Request: request}, func(r *kmsg.OffsetFetchResponse) int16 { return r.ErrorCode })
 }
 
 func text(nullable *string) string {

@@ -57,16 +57,16 @@ func (h *History) Begin() time.Time {
 }
 
 // see notes the consumer's topics. One that is missing, or created again, has no past to skip.
-func (h *History) see(layout cluster.Layout) {
+func (h *History) see(metadata cluster.Metadata) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.ids == nil {
 		h.ids = map[string]record.TopicID{}
-		for name := range layout {
+		for name := range metadata {
 			h.undecided[name] = h.origin.Rule != FromFirst
 		}
 	}
-	for name, topic := range layout {
+	for name, topic := range metadata {
 		if topic.Missing() || topic.Replaces(h.ids[name]) {
 			h.forget(name)
 		}
@@ -75,7 +75,7 @@ func (h *History) see(layout cluster.Layout) {
 		}
 	}
 	for name := range h.ids {
-		if _, there := layout[name]; !there { // a pattern's, and deleted
+		if _, there := metadata[name]; !there { // a pattern's, and deleted
 			h.forget(name)
 			delete(h.ids, name)
 		}

@@ -55,17 +55,17 @@ type Member struct {
 	coordinator atomic.Int32 // AnyBroker when it must be looked up
 	commitBytes atomic.Int32 // lowered when the broker refuses a commit for its size
 
-	membership, commits, fetches *cluster.Lane
+	membership, commits, fetches *cluster.ConnPool
 
 	id string // kept across errors, or the group would wait for a ghost
-	// nudge goes into the subscription. A follower that rejoins with the same bytes
+	// rejoinToken goes into the subscription. A follower that rejoins with the same bytes
 	// starts no rebalance, so after a generation that no rebalance ended, this is
 	// its number: the next one then has any new partitions, and fences late commits.
-	nudge      int32
-	generation int32                         // the last that it joined
-	previous   []record.Partition            // what it was last assigned
-	plan       map[string][]record.Partition // what it last assigned as an eager leader, by sortKey
-	ignored    bool                          // the broker has taken a static member for a dynamic one
+	rejoinToken     int32
+	generation      int32                         // the last that it joined
+	previous        []record.Partition            // what it was last assigned
+	plan            map[string][]record.Partition // what it last assigned as an eager leader, by sortKey
+	takenForDynamic bool                          // the broker has taken a static member for a dynamic one
 
 	mu      sync.Mutex
 	status  source.Status
@@ -76,9 +76,9 @@ type Member struct {
 // share a client and a history.
 func NewMember(cfg Config, client *cluster.Client, history *History, log *logs.Logger) *Member {
 	m := &Member{cfg: cfg, client: client, history: history, log: log}
-	m.membership = client.NewLane()
-	m.commits = client.NewLane()
-	m.fetches = fetch.NewLane(cfg.Fetch, client)
+	m.membership = client.NewPool()
+	m.commits = client.NewPool()
+	m.fetches = fetch.NewPool(cfg.Fetch, client)
 	m.coordinator.Store(cluster.AnyBroker)
 	m.commitBytes.Store(maxCommitBytes)
 	return m
@@ -137,7 +137,7 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 		s, err := m.join(ctx)
 		switch {
 		case err == nil:
-			m.attempted(ctx, nil)
+			m.recordJoin(ctx, nil)
 			return s, nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
@@ -148,7 +148,7 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 		case errors.Is(err, kafka.UnknownMemberId):
 			m.id = ""
 		default:
-			m.attempted(ctx, err)
+			m.recordJoin(ctx, err)
 		}
 		if !cluster.Sleep(ctx, backoff.Next()) {
 			return nil, ctx.Err()
@@ -157,21 +157,21 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 }
 
 func (m *Member) join(ctx context.Context) (*session, error) {
-	layout, err := m.lookAtTopics(ctx, 100*time.Millisecond)
+	metadata, err := m.lookAtTopics(ctx, 100*time.Millisecond)
 	if err == nil {
-		err = m.survey(ctx, layout, m.cfg.RebalanceTimeout)
+		err = m.survey(ctx, metadata, m.cfg.RebalanceTimeout)
 	}
 	switch {
 	case err != nil:
 		return nil, err
 	case m.cfg.Protocol == ServerSide:
-		return m.joinServerSide(ctx, layout)
+		return m.joinServerSide(ctx, metadata)
 	}
-	return m.joinClassic(ctx, layout)
+	return m.joinClassic(ctx, metadata)
 }
 
-// attempted records the result of an attempt to join, and names the setting behind a refusal.
-func (m *Member) attempted(ctx context.Context, err error) {
+// recordJoin records the result of an attempt to join, and names the setting behind a refusal.
+func (m *Member) recordJoin(ctx context.Context, err error) {
 	switch {
 	case ctx.Err() != nil, errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, kafka.IllegalGeneration):
 		return
@@ -185,37 +185,37 @@ func (m *Member) attempted(ctx context.Context, err error) {
 		err = fmt.Errorf("instance %q is still in the group; it is freed when its session ends, unless another process has the same InstanceID: %w", m.cfg.InstanceID, err)
 	}
 	m.observe(&m.status.Join, time.Now(), err)
-	if err != nil && !settling(m.Status().Join) {
+	if err != nil && !coordinatorStarting(m.Status().Join) {
 		m.log.Retrying("cannot join the group", err)
 	}
 }
 
-// settling reports whether a fault is only that the coordinator is not ready yet. On a fresh
+// coordinatorStarting reports whether a fault is only that the coordinator is not ready yet. On a fresh
 // cluster, the first group to ask for one has the offsets topic created.
-func settling(fault source.Fault) bool {
+func coordinatorStarting(fault source.Fault) bool {
 	return time.Since(fault.Since) < coordinatorTime &&
 		(errors.Is(fault.Err, kafka.GroupCoordinatorNotAvailable) || errors.Is(fault.Err, kafka.GroupLoadInProgress) || errors.Is(fault.Err, kafka.NotCoordinatorForGroup))
 }
 
-// lookAtTopics returns the layout, and reports the topics that cannot be read.
-func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluster.Layout, error) {
-	layout, err := m.client.Layout(ctx, maxAge)
+// lookAtTopics returns the metadata, and reports the topics that cannot be read.
+func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluster.Metadata, error) {
+	metadata, err := m.client.Metadata(ctx, maxAge)
 	if err != nil {
 		return nil, err
 	}
-	m.history.see(layout)
-	if len(layout) == 0 {
+	m.history.see(metadata)
+	if len(metadata) == 0 {
 		m.log.WarnOnce(`no topic matches TopicPattern yet; it is a regular expression for the whole name, such as orders-.*`)
 	}
 	var fault error
-	for _, name := range layout.Names() {
-		if err := layout[name].Err; err != nil {
+	for _, name := range metadata.Names() {
+		if err := metadata[name].Err; err != nil {
 			fault = fmt.Errorf("topic %q: %w", name, err)
 			m.log.Retrying("waiting for a topic", fault)
 		}
 	}
 	m.observe(&m.status.Topics, time.Now(), fault)
-	return layout, nil
+	return metadata, nil
 }
 
 // Leave gives up a dynamic member's partitions at once. A static member keeps

@@ -65,7 +65,7 @@ func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[rec
 func (m *Member) classicShares(ctx context.Context) (map[string][]record.Partition, error) {
 	call := cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}}
 	shares := map[string][]record.Partition{}
-	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
+	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
 		for _, group := range r.Groups {
 			code = group.ErrorCode
 			for _, member := range group.Members {
@@ -82,7 +82,7 @@ func (m *Member) classicShares(ctx context.Context) (map[string][]record.Partiti
 func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Partition, error) {
 	call := cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: []string{m.cfg.Group}}}
 	shares := map[string][]record.Partition{}
-	_, err := ask(ctx, m, m.commits, call, func(r *kmsg.ConsumerGroupDescribeResponse) (code int16) {
+	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.ConsumerGroupDescribeResponse) (code int16) {
 		for _, group := range r.Groups {
 			code = cmp.Or(code, group.ErrorCode)
 			if group.AssignmentEpoch < group.Epoch {

@@ -19,23 +19,23 @@ import (
 // userDataTag begins the user data of our subscriptions and assignments.
 const userDataTag = "kqb1"
 
-// A subscription's user data is the tag, the nudge, and then what earlier releases
-// neither write nor read: holding as one byte, generation, and previous as an assignment.
+// A subscription's user data is the tag, the rejoinToken, and then what earlier releases
+// neither write nor read: hasPartitions as one byte, generation, and previous as an assignment.
 type subscription struct {
-	topics []string
-	ours   bool
-	nudge  int32
-	// holding says that a cooperative member is still at work on partitions.
-	holding    bool
-	generation int32
-	previous   []record.Partition // assigned in generation
+	topics      []string
+	ours        bool
+	rejoinToken int32
+	// hasPartitions says that a cooperative member is still at work on partitions.
+	hasPartitions bool
+	generation    int32
+	previous      []record.Partition // assigned in generation
 }
 
 // asVersion0 hides the later fields, which a kafka-go Reader declares and leaves out.
 func asVersion0(data []byte) []byte { return append([]byte{0, 0}, data[min(2, len(data)):]...) }
 
 func (s subscription) encode() []byte {
-	user := kbin.AppendInt32(kbin.AppendBool(kbin.AppendInt32([]byte(userDataTag), s.nudge), s.holding), s.generation)
+	user := kbin.AppendInt32(kbin.AppendBool(kbin.AppendInt32([]byte(userDataTag), s.rejoinToken), s.hasPartitions), s.generation)
 	return (&kmsg.ConsumerMemberMetadata{Topics: s.topics, UserData: append(user, assignment{partitions: s.previous}.encode()...)}).AppendTo(nil)
 }
 
@@ -47,8 +47,8 @@ func decodeSubscription(data []byte) (s subscription, err error) {
 	s.ours = ours
 	if ours {
 		r := kbin.Reader{Src: user} // which gives zeros past the end
-		s.nudge = r.Int32()
-		s.holding = r.Bool()
+		s.rejoinToken = r.Int32()
+		s.hasPartitions = r.Bool()
 		s.generation = r.Int32()
 		previous, _ := decodeAssignment(r.Src)
 		s.previous = previous.partitions

@@ -39,7 +39,7 @@ var (
 	errStaleEpoch  = kafka.Error(kerr.StaleMemberEpoch.Code)
 )
 
-func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*session, error) {
+func (m *Member) joinServerSide(ctx context.Context, metadata cluster.Metadata) (*session, error) {
 	if m.id == "" {
 		m.id = rand.Text()
 	}
@@ -69,16 +69,16 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 	}
 	interval := time.Duration(max(response.HeartbeatIntervalMillis, 10)) * time.Millisecond
 	term = min(cmp.Or(term, defaultBeats*interval), m.cfg.SessionTimeout)
-	return m.begin(ctx, read(ctx, response), layout, sent.Add(term), func(s *session) {
-		s.heartbeat(term, interval, s.unclaimed, func(epoch int32) error {
+	return m.begin(ctx, read(ctx, response), metadata, sent.Add(term), func(s *session) {
+		s.heartbeat(term, interval, s.tellCoordinator, func(epoch int32) error {
 			now := time.Now()
-			held := s.claims()
-			response, err := m.sendBeat(s.live, epoch, held)
+			owned := s.ownedPartitions()
+			response, err := m.sendBeat(s.live, epoch, owned)
 			if err != nil {
 				return err
 			}
 			g := read(s.live, response)
-			for p, h := range held {
+			for p, h := range owned {
 				if g.partitions[p] != h.topicID {
 					g.owedBy = sent.Add(m.cfg.RebalanceTimeout)
 				}
@@ -86,7 +86,7 @@ func (m *Member) joinServerSide(ctx context.Context, layout cluster.Layout) (*se
 			if g.owedBy.IsZero() {
 				sent = now // of the last heartbeat at which nothing was owed
 			}
-			s.take(g)
+			s.applyGrant(g)
 			return nil
 		})
 	})
@@ -97,7 +97,7 @@ func (m *Member) serverTimeout(ctx context.Context) (timeout time.Duration) {
 	request := &kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{{
 		ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: m.cfg.Group, ConfigNames: []string{sessionSetting},
 	}}}
-	response, err := ask(ctx, m, m.membership, cluster.Call{Request: request}, noCode[*kmsg.DescribeConfigsResponse])
+	response, err := askCoordinator(ctx, m, m.membership, cluster.Call{Request: request}, noCode[*kmsg.DescribeConfigsResponse])
 	if err != nil {
 		return 0
 	}
@@ -117,8 +117,8 @@ func (m *Member) resolve(ctx context.Context, epoch int32, assigned []kmsg.Consu
 	g := grant{generation: epoch, incremental: true, partitions: map[record.Partition]record.TopicID{}}
 	for _, t := range assigned {
 		if names[t.TopicID] == "" {
-			layout, _ := m.lookAtTopics(ctx, 100*time.Millisecond) // the next heartbeat asks again
-			for name, topic := range layout {
+			metadata, _ := m.lookAtTopics(ctx, 100*time.Millisecond) // the next heartbeat asks again
+			for name, topic := range metadata {
 				names[topic.ID] = name
 			}
 		}
@@ -132,7 +132,7 @@ func (m *Member) resolve(ctx context.Context, epoch int32, assigned []kmsg.Consu
 }
 
 // sendBeat always says everything, so that a lost request or answer needs no memory.
-func (m *Member) sendBeat(ctx context.Context, epoch int32, held map[record.Partition]holding) (*kmsg.ConsumerGroupHeartbeatResponse, error) {
+func (m *Member) sendBeat(ctx context.Context, epoch int32, owned map[record.Partition]ownership) (*kmsg.ConsumerGroupHeartbeatResponse, error) {
 	request := &kmsg.ConsumerGroupHeartbeatRequest{
 		Group: m.cfg.Group, MemberID: m.id, MemberEpoch: epoch, InstanceID: m.instance(), SubscribedTopicNames: m.client.Known().Names(),
 		RebalanceTimeoutMillis: int32(m.cfg.RebalanceTimeout.Milliseconds()), Topics: []kmsg.ConsumerGroupHeartbeatRequestTopic{},
@@ -141,13 +141,13 @@ func (m *Member) sendBeat(ctx context.Context, epoch int32, held map[record.Part
 		request.RackID = &m.cfg.Fetch.Rack
 	}
 	topics := map[record.TopicID][]int32{}
-	for p, h := range held {
+	for p, h := range owned {
 		topics[h.topicID] = append(topics[h.topicID], p.ID)
 	}
 	for id, partitions := range topics {
 		request.Topics = append(request.Topics, kmsg.ConsumerGroupHeartbeatRequestTopic{TopicID: id, Partitions: partitions})
 	}
-	return ask(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.ConsumerGroupHeartbeatResponse) int16 { return r.ErrorCode })
+	return askCoordinator(ctx, m, m.membership, cluster.Call{Request: request}, func(r *kmsg.ConsumerGroupHeartbeatResponse) int16 { return r.ErrorCode })
 }
 
 func (m *Member) leaveServerSide(ctx context.Context) error {

@@ -44,15 +44,15 @@ type session struct {
 	revoke  context.CancelCauseFunc
 	running sync.WaitGroup
 
-	regranted chan struct{} // wakes keep
-	unclaimed chan struct{} // wakes the protocol: the coordinator should hear from us
-	expiry    *time.Timer
+	regranted       chan struct{} // wakes keep
+	tellCoordinator chan struct{} // wakes the protocol: the coordinator should hear from us
+	expiry          *time.Timer
 
 	mu      sync.Mutex
 	grant   grant
 	regrant chan struct{} // closed when grant is replaced
 	rounds  int           // odd while a cooperative member is rejoining
-	held    map[record.Partition]holding
+	owned   map[record.Partition]ownership
 	expires time.Time
 }
 
@@ -69,32 +69,32 @@ type grant struct {
 
 // begin settles the start positions of a first grant, and starts to fetch. protocol
 // keeps the membership until the session ends.
-func (m *Member) begin(ctx context.Context, first grant, layout cluster.Layout, expires time.Time, protocol func(*session)) (*session, error) {
+func (m *Member) begin(ctx context.Context, first grant, metadata cluster.Metadata, expires time.Time, protocol func(*session)) (*session, error) {
 	s := &session{
-		m: m, memberID: m.id, changes: make(chan source.Change), held: map[record.Partition]holding{},
-		regranted: make(chan struct{}, 1), unclaimed: make(chan struct{}, 1), regrant: make(chan struct{}), expires: expires,
+		m: m, memberID: m.id, changes: make(chan source.Change), owned: map[record.Partition]ownership{},
+		regranted: make(chan struct{}, 1), tellCoordinator: make(chan struct{}, 1), regrant: make(chan struct{}), expires: expires,
 	}
 	s.live, s.lose = context.WithCancelCause(context.Background())
 	s.revoked, s.revoke = context.WithCancelCause(context.Background())
 	s.expiry = time.AfterFunc(time.Until(expires), s.expire)
-	s.take(first)
+	s.applyGrant(first)
 	s.fetcher = fetch.Start(s.live, m.cfg.Fetch, m.client, m.fetches, m.log)
 	m.began(s)
 	s.running.Go(func() { protocol(s) })
 	s.running.Go(s.watchTopics)
 	s.running.Go(s.watchCoordinator)
-	if err := s.start(ctx, layout); err != nil {
+	if err := s.start(ctx, metadata); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *session) First() source.Change           { return s.first }
-func (s *session) Changes() <-chan source.Change  { return s.changes }
-func (s *session) Blocks() <-chan *record.Block   { return s.fetcher.Blocks() }
-func (s *session) Revoked() <-chan struct{}       { return s.revoked.Done() }
-func (s *session) Demand(demands []source.Demand) { s.fetcher.Demand(demands) }
+func (s *session) First() source.Change                   { return s.first }
+func (s *session) Changes() <-chan source.Change          { return s.changes }
+func (s *session) Blocks() <-chan *record.Block           { return s.fetcher.Blocks() }
+func (s *session) Revoked() <-chan struct{}               { return s.revoked.Done() }
+func (s *session) SetCredit(credits []source.FetchCredit) { s.fetcher.SetCredit(credits) }
 
 // Lost also looks at the clock: a process that was frozen can run before its timers do.
 func (s *session) Lost() <-chan struct{} {
@@ -126,26 +126,26 @@ func (s *session) Close() {
 	s.expiry.Stop()
 	s.fetcher.Wait()
 	s.m.ended()
-	s.m.nudge = 0
+	s.m.rejoinToken = 0
 	if !errors.Is(context.Cause(s.revoked), kafka.RebalanceInProgress) {
-		s.m.nudge = s.grant.generation
+		s.m.rejoinToken = s.grant.generation
 	}
 	if cause := context.Cause(s.live); !errors.Is(cause, errClosed) {
 		s.m.log.Warn("lost membership of the group; uncommitted messages will be delivered again", "generation", s.grant.generation, "error", cause)
 	}
 }
 
-// standing returns the grant, and the count of rounds.
-func (s *session) standing() (grant, int) {
+// currentGrant returns the grant, and the count of rounds.
+func (s *session) currentGrant() (grant, int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.grant, s.rounds
 }
 
-// react applies what an answer of the coordinator says about the membership. It
+// handleGroupError applies what an answer of the coordinator says about the membership. It
 // reports whether the request, sent in generation and round, only crossed a change of those.
-func (s *session) react(err error, generation int32, round int) (crossed bool) {
-	g, now := s.standing()
+func (s *session) handleGroupError(err error, generation int32, round int) (crossed bool) {
+	g, now := s.currentGrant()
 	outdated := errors.Is(err, kafka.RebalanceInProgress) || errors.Is(err, kafka.IllegalGeneration)
 	switch {
 	case outdated && (now != round || round%2 == 1 || g.generation != generation):
@@ -153,7 +153,7 @@ func (s *session) react(err error, generation int32, round int) (crossed bool) {
 	case errors.Is(err, kafka.RebalanceInProgress) && !g.incremental:
 		s.revoke(err)
 	case errors.Is(err, kafka.RebalanceInProgress), errors.Is(err, errStaleEpoch):
-		signal(s.unclaimed)
+		signal(s.tellCoordinator)
 		return true
 	case outdated && s.m.cfg.Protocol != ServerSide:
 		return s.renumber(generation, err)
@@ -194,9 +194,9 @@ func (s *session) heartbeat(term, interval time.Duration, early <-chan struct{},
 			return
 		}
 		sent := time.Now()
-		g, round := s.standing()
+		g, round := s.currentGrant()
 		err := beat(g.generation)
-		crossed := s.react(err, g.generation, round)
+		crossed := s.handleGroupError(err, g.generation, round)
 		switch {
 		case err == nil, errors.Is(err, kafka.RebalanceInProgress):
 			s.extend(sent.Add(term))
@@ -224,21 +224,21 @@ func (s *session) watchCoordinator() {
 // ones that were shared out.
 func (s *session) watchTopics() {
 	for cluster.Sleep(s.live, topicPeriod) {
-		layout, err := s.m.lookAtTopics(s.live, topicPeriod/2)
+		metadata, err := s.m.lookAtTopics(s.live, topicPeriod/2)
 		if err != nil { // the heartbeat reports a cluster that is out of reach
 			continue
 		}
 		_, _, _ = s.m.fetchOffsets(s.live, s.m.history.freshPartitions()) // those that others have begun are fresh no more
-		g, round := s.standing()
-		for _, name := range slices.AppendSeq(layout.Names(), maps.Keys(g.counts)) { // a pattern's topics come and go
-			topic := layout[name]
+		g, round := s.currentGrant()
+		for _, name := range slices.AppendSeq(metadata.Names(), maps.Keys(g.counts)) { // a pattern's topics come and go
+			topic := metadata[name]
 			count := int32(len(topic.Leaders))
 			if g.counts == nil || round%2 == 1 || s.revoked.Err() != nil || count == g.counts[name] || topic.Err != nil && !topic.Missing() {
 				continue
 			}
 			s.m.log.Info("a topic's partitions have changed; rebalancing", "topic", name, "partitions", count)
 			if g.incremental {
-				signal(s.unclaimed)
+				signal(s.tellCoordinator)
 			} else {
 				s.revoke(nil)
 			}

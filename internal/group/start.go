@@ -24,20 +24,20 @@ const startPatience = time.Second
 // meanwhile.
 type starter struct {
 	*session
-	// layout is from before any offset was read. If a topic is created again later, its
+	// metadata is from before any offset was read. If a topic is created again later, its
 	// positions then have the old id, and are never taken for the new log's.
-	layout cluster.Layout
-	chosen map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
-	passed map[record.Partition]int64        // how many messages each of those passes over
-	faults map[record.Partition]source.Fault
+	metadata cluster.Metadata
+	chosen   map[record.Partition]source.Start // not yet committed; a retry must not move a "last"
+	passed   map[record.Partition]int64        // how many messages each of those passes over
+	faults   map[record.Partition]source.Fault
 }
 
 // start fills in the session's first starts, and leaves any that take longer to keep.
 //
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.
-func (s *session) start(ctx context.Context, layout cluster.Layout) error {
-	st := &starter{session: s, layout: layout, chosen: map[record.Partition]source.Start{}, passed: map[record.Partition]int64{}}
+func (s *session) start(ctx context.Context, metadata cluster.Metadata) error {
+	st := &starter{session: s, metadata: metadata, chosen: map[record.Partition]source.Start{}, passed: map[record.Partition]int64{}}
 	var backoff cluster.Backoff
 	for began := time.Now(); ; {
 		starts, err := st.attempt()
@@ -56,10 +56,10 @@ func (s *session) start(ctx context.Context, layout cluster.Layout) error {
 		}
 	}
 	slices.SortFunc(s.first.Starts, func(a, b source.Start) int { return a.Partition.Compare(b.Partition) })
-	g, _ := s.standing()
+	g, _ := s.currentGrant()
 	s.first.Generation = g.generation
 	s.m.setUnstarted(st.faults)
-	s.running.Go(func() { s.keep(st) })
+	s.running.Go(func() { s.reconcile(st) })
 	return nil
 }
 
@@ -79,18 +79,18 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	if len(left) == 0 {
 		return nil, nil
 	}
-	s.follow()
-	_ = s.m.survey(s.live, s.layout, 0) // of a topic that could not be read at the join; its partitions fail below
+	s.refreshTopics()
+	_ = s.m.survey(s.live, s.metadata, 0) // of a topic that could not be read at the join; its partitions fail below
 	unknown := slices.DeleteFunc(slices.Clone(left), func(p record.Partition) bool { _, ok := s.chosen[p]; return ok })
 	committed, failures, groupErr := s.m.fetchOffsets(s.live, unknown)
 	if groupErr != nil {
 		failures = cluster.Failures{}
 		failures.Add(groupErr, unknown...)
 	}
-	held := s.claims()
+	owned := s.ownedPartitions()
 	var marked, uncommitted []record.Partition
 	for _, p := range unknown {
-		if topic := s.layout[p.Topic]; topic.Err != nil || !held[p].covers(topic.ID) { // its id is not known, or is not ours
+		if topic := s.metadata[p.Topic]; topic.Err != nil || !owned[p].covers(topic.ID) { // its id is not known, or is not ours
 			failures[p] = cmp.Or[error](topic.Err, kafka.UnknownTopicID)
 			delete(committed, p)
 		}
@@ -104,7 +104,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 		}
 	}
 	s.choose(uncommitted, failures)
-	starts, commitErr := s.pin(failures)
+	starts, commitErr := s.commitChosen(failures)
 	ends, _ := s.m.client.ListOffsets(s.live, marked, cluster.LogEnd, false) // one that is missing voids the metadata
 	for _, p := range unknown {
 		if pos, ok := committed[p]; ok {
@@ -112,28 +112,28 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 			if !known {
 				end.At = -1
 			}
-			pos.TopicID = s.m.history.topicOf(pos, s.layout[p.Topic].ID, s.m.client.ClusterID())
+			pos.TopicID = s.m.history.topicOf(pos, s.metadata[p.Topic].ID, s.m.client.ClusterID())
 			starts = append(starts, source.Start{Position: pos, LogEnd: end.At})
 		}
 	}
 	s.started(starts)
-	s.note(left, failures)
+	s.recordFaults(left, failures)
 	if groupErr == nil {
 		groupErr = commitErr
 	}
 	return starts, groupErr
 }
 
-// follow takes in the topics that have been created, or created again, since the layout was made.
-func (s *starter) follow() {
-	s.layout = maps.Clone(s.layout)
+// refreshTopics takes in the topics that have been created, or created again, since the metadata was made.
+func (s *starter) refreshTopics() {
+	s.metadata = maps.Clone(s.metadata)
 	latest, _ := s.m.lookAtTopics(s.live, 100*time.Millisecond) // the requests that follow report the same fault
 	for name, topic := range latest {
-		if topic.Replaces(s.layout[name].ID) {
+		if topic.Replaces(s.metadata[name].ID) {
 			maps.DeleteFunc(s.chosen, func(p record.Partition, _ source.Start) bool { return p.Topic == name })
 		}
 		if topic.Err == nil {
-			s.layout[name] = topic
+			s.metadata[name] = topic
 		}
 	}
 }
@@ -142,7 +142,7 @@ func (s *starter) follow() {
 func (s *starter) choose(partitions []record.Partition, failures cluster.Failures) {
 	m := s.m
 	if halt := m.cfg.Fetch.Halt; halt != nil {
-		partitions = s.refuse(partitions, failures, halt)
+		partitions = s.haltWithoutCommit(partitions, failures, halt)
 	}
 	for _, p := range partitions {
 		if m.history.sawNoCommit(p) {
@@ -167,12 +167,12 @@ func (s *starter) choose(partitions []record.Partition, failures cluster.Failure
 			offset = origin
 		}
 		s.passed[p] = offset.At - beginnings[p].At
-		s.chosen[p] = source.Start{Position: source.Position{Partition: p, TopicID: s.layout[p.Topic].ID, Offset: offset.At, Epoch: offset.Epoch}}
+		s.chosen[p] = source.Start{Position: source.Position{Partition: p, TopicID: s.metadata[p.Topic].ID, Offset: offset.At, Epoch: offset.Epoch}}
 	}
 }
 
-// refuse is Offset "none". It returns the partitions whose start needs no guess.
-func (s *starter) refuse(partitions []record.Partition, failures cluster.Failures, halt func(error)) []record.Partition {
+// haltWithoutCommit is Offset "none". It returns the partitions whose start needs no guess.
+func (s *starter) haltWithoutCommit(partitions []record.Partition, failures cluster.Failures, halt func(error)) []record.Partition {
 	return slices.DeleteFunc(partitions, func(p record.Partition) bool {
 		if !s.m.history.sawNoCommit(p) && !s.m.history.isFresh(p) {
 			return false
@@ -183,8 +183,8 @@ func (s *starter) refuse(partitions []record.Partition, failures cluster.Failure
 	})
 }
 
-// pin commits the chosen positions, and returns those that were stored.
-func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupErr error) {
+// commitChosen commits the chosen positions, and returns those that were stored.
+func (s *starter) commitChosen(failures cluster.Failures) (starts []source.Start, groupErr error) {
 	var positions []source.Position
 	for _, p := range slices.SortedFunc(maps.Keys(s.chosen), record.Partition.Compare) {
 		positions = append(positions, s.chosen[p].Position)
@@ -196,7 +196,7 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 	for i, result := range s.Commit(s.live, positions) {
 		start := s.chosen[positions[i].Partition]
 		if result.Err == nil {
-			start.Pinned = true
+			start.JustCommitted = true
 			starts = append(starts, start)
 			passed[start.Partition.Topic] += s.passed[start.Partition]
 			delete(s.chosen, start.Partition)
@@ -204,7 +204,7 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 		}
 		failures[start.Partition] = result.Err
 		if !result.Refused {
-			start.Unsure = true
+			start.CommitUnknown = true
 			groupErr = result.Err
 		}
 		s.chosen[start.Partition] = start
@@ -217,8 +217,8 @@ func (s *starter) pin(failures cluster.Failures) (starts []source.Start, groupEr
 	return starts, groupErr
 }
 
-// note keeps the partitions that have failed, and logs why.
-func (s *starter) note(left []record.Partition, failures cluster.Failures) {
+// recordFaults keeps the partitions that have failed, and logs why.
+func (s *starter) recordFaults(left []record.Partition, failures cluster.Failures) {
 	left = slices.DeleteFunc(left, func(p record.Partition) bool { return failures[p] == nil || s.m.client.Dropped(s.live, p.Topic) })
 	faults := map[record.Partition]source.Fault{} // a new one: Status shares it
 	for _, p := range left {
@@ -227,7 +227,7 @@ func (s *starter) note(left []record.Partition, failures cluster.Failures) {
 		faults[p] = fault
 	}
 	s.faults = faults
-	if len(left) > 0 && s.live.Err() == nil && !settling(faults[left[0]]) {
+	if len(left) > 0 && s.live.Err() == nil && !coordinatorStarting(faults[left[0]]) {
 		p := left[0]
 		s.m.log.Retrying("cannot settle a start position", failures[p], "topic", p.Topic, "partition", p.ID, "partitions", len(left))
 	}

@@ -24,14 +24,14 @@ const (
 // If the group has other members, they get up to patience to commit first. They may know that
 // a topic was created a moment ago, or be half way through the start positions of a new group.
 // If they might yet have, no topic is taken for new.
-func (m *Member) survey(ctx context.Context, layout cluster.Layout, patience time.Duration) error {
+func (m *Member) survey(ctx context.Context, metadata cluster.Metadata, patience time.Duration) error {
 	select {
 	case m.history.surveying <- struct{}{}:
 		defer func() { <-m.history.surveying }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	partitions := slices.DeleteFunc(layout.Partitions(), func(p record.Partition) bool { return !m.history.awaitsSurvey(p.Topic) })
+	partitions := slices.DeleteFunc(metadata.Partitions(), func(p record.Partition) bool { return !m.history.awaitsSurvey(p.Topic) })
 	if len(partitions) == 0 {
 		return nil
 	}
@@ -109,14 +109,14 @@ func (m *Member) awaitOthers(ctx context.Context, partitions []record.Partition,
 // topics that its members subscribe to.
 func (m *Member) describeGroup(ctx context.Context) (state string, subscribed []string) {
 	groups := []string{m.cfg.Group}
-	newer, err := ask(ctx, m, m.commits, cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: groups}}, noCode[*kmsg.ConsumerGroupDescribeResponse])
+	newer, err := askCoordinator(ctx, m, m.commits, cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: groups}}, noCode[*kmsg.ConsumerGroupDescribeResponse])
 	if err == nil && len(newer.Groups) == 1 && newer.Groups[0].ErrorCode == 0 {
 		for _, member := range newer.Groups[0].Members {
 			subscribed = append(subscribed, member.SubscribedTopics...)
 		}
 		return newer.Groups[0].State, subscribed
 	}
-	classic, err := ask(ctx, m, m.commits, cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: groups}}, noCode[*kmsg.DescribeGroupsResponse])
+	classic, err := askCoordinator(ctx, m, m.commits, cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: groups}}, noCode[*kmsg.DescribeGroupsResponse])
 	if err == nil && len(classic.Groups) == 1 && classic.Groups[0].ErrorCode == 0 {
 		for _, member := range classic.Groups[0].Members {
 			s, _ := decodeSubscription(member.ProtocolMetadata) // one that is unreadable has none

@@ -51,8 +51,8 @@ type Block struct {
 	LeaderEpoch   int32 // of the leader that wrote all of the records
 	HighWaterMark int64
 	Readable      int64  // how far a fetch could have gone, at its isolation level
-	Stream        uint64 // see source.Demand
-	Trickle       bool   // it was sent on Demand.Trickle alone
+	Stream        uint64 // see source.FetchCredit
+	Trickle       bool   // it was sent on FetchCredit.Trickle alone
 
 	data    []byte
 	entries []entry

@@ -59,18 +59,18 @@ func Encode(topic string, partition int32, p Payload) string {
 	return encode(topic, partition, p, MaxLen)
 }
 
-// Shrink returns a trail and what Encode gave, within a limit.
+// Shrink returns a crash marker and what Encode gave, within a limit.
 func Shrink(topic string, partition int32, metadata string, limit int) string {
 	if len(metadata) <= limit {
 		return metadata
 	}
-	_, rest := CutTrail(topic, partition, metadata)
-	trail := strings.TrimSuffix(metadata, rest)
-	if len(trail) > limit {
+	_, rest := CutMarker(topic, partition, metadata)
+	marker := strings.TrimSuffix(metadata, rest)
+	if len(marker) > limit {
 		return ""
 	}
 	p, _ := Decode(topic, partition, rest) // on an error it is empty, and so is its encoding
-	return trail + encode(topic, partition, p, limit-len(trail))
+	return marker + encode(topic, partition, p, limit-len(marker))
 }
 
 func encode(topic string, partition int32, p Payload, limit int) string {
@@ -110,7 +110,7 @@ func unseal(topic string, partition int32, text string) (data []byte, sound bool
 	return data[:end], true
 }
 
-// Decode reads the metadata of a partition that CutTrail has left.
+// Decode reads the metadata of a partition that CutMarker has left.
 func Decode(topic string, partition int32, metadata string) (Payload, error) {
 	text, ok := strings.CutPrefix(metadata, prefix)
 	switch {

@@ -91,9 +91,9 @@ func FuzzDecode(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		text := prefix + base64.RawStdEncoding.EncodeToString(binary.BigEndian.AppendUint32(data[:len(data):len(data)], checksum("t", 0, data)))
-		if trail, rest := CutTrail("t", 0, trailPrefix+text[len(prefix):]+";"); rest == "" {
-			again, _ := CutTrail("t", 0, trail.Encode("t", 0))
-			require.Equal(t, trail, again)
+		if marker, rest := CutMarker("t", 0, markerPrefix+text[len(prefix):]+";"); rest == "" {
+			again, _ := CutMarker("t", 0, marker.Encode("t", 0))
+			require.Equal(t, marker, again)
 		}
 		p, err := Decode("t", 0, text)
 		if err != nil {
@@ -114,16 +114,16 @@ func FuzzDecode(f *testing.F) {
 
 func TestATrailGoesBeforeTheRangesAndOutlastsThem(t *testing.T) {
 	const stored, ranges = "kqbatch:2:A7wF/QQB7DslZQ;", "kqbatch:1:AGQGFgB9AAzKVM8"
-	trail := Trail{Crashes: 3, Until: 700, Suspect: 637, Strikes: 1}
-	require.Equal(t, stored, trail.Encode("orders", 7))
-	got, rest := CutTrail("orders", 7, stored+ranges)
-	assert.Equal(t, trail, got)
+	marker := CrashMarker{Crashes: 3, Until: 700, Suspect: 637, Strikes: 1}
+	require.Equal(t, stored, marker.Encode("orders", 7))
+	got, rest := CutMarker("orders", 7, stored+ranges)
+	assert.Equal(t, marker, got)
 	assert.Equal(t, ranges, rest)
 	assert.Equal(t, stored, Shrink("orders", 7, stored+ranges, len(stored)+20))
 	assert.Empty(t, Shrink("orders", 7, stored+ranges, len(stored)-1))
 
 	for partition, metadata := range map[int32]string{8: stored, 7: ranges} {
-		got, rest = CutTrail("orders", partition, metadata)
+		got, rest = CutMarker("orders", partition, metadata)
 		assert.Zero(t, got)
 		assert.Equal(t, metadata, rest)
 	}

@@ -27,8 +27,8 @@ type Session interface {
 	Changes() <-chan Change
 	// Release says that the partitions of a Change's Revoked are drained.
 	Release([]record.Partition)
-	// Demand says what to fetch. It does not block, or keep the slice.
-	Demand([]Demand)
+	// SetCredit says what to fetch. It does not block, or keep the slice.
+	SetCredit([]FetchCredit)
 	// Blocks gives each stream's blocks in order.
 	Blocks() <-chan *record.Block
 	// Revoked is closed when an eager rebalance waits for the whole session to be
@@ -61,9 +61,9 @@ type Position struct {
 // A Start is the committed position from which a partition is read.
 type Start struct {
 	Position
-	LogEnd int64 // against which to check the metadata; -1 if it is not known
-	Pinned bool  // the position has only just been committed
-	Unsure bool  // an earlier commit of the position failed, and may land late
+	LogEnd        int64 // against which to check the metadata; -1 if it is not known
+	JustCommitted bool  // the position has only just been committed
+	CommitUnknown bool  // an earlier commit of the position failed, and may land late
 }
 
 // A CommitResult is the answer for one position. After an error, the position may
@@ -74,18 +74,18 @@ type CommitResult struct {
 	TooLarge bool // for the length of its metadata; nothing was stored
 }
 
-// A Demand is what the worker needs of one partition, until the next.
-type Demand struct {
+// A FetchCredit is what the worker needs of one partition, until the next.
+type FetchCredit struct {
 	Partition record.Partition
 	// Stream is 0 to stop fetching. A new number starts afresh at From, and the
 	// blocks carry it.
-	Stream  uint64
-	From    int64
-	TopicID record.TopicID // these two say which log From is in, as in a Position
-	Epoch   int32
-	Wanted  bool // there is room for a block
-	Trickle bool // there is room for one if it is small, and the partition has no backlog
-	Held    bool // it may stay so for long: drop its prefetch if others need the room
+	Stream   uint64
+	From     int64
+	TopicID  record.TopicID // these two say which log From is in, as in a Position
+	Epoch    int32
+	Wanted   bool // there is room for a block
+	Trickle  bool // there is room for one if it is small, and the partition has no backlog
+	Degraded bool // it may stay so for long: drop its prefetch if others need the room
 }
 
 // Status is the broker side's part of a worker's statistics and health.

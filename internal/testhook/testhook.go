@@ -1,5 +1,5 @@
-// Package standin is how package kqtest gives a consumer something in the place of a cluster.
-package standin
+// Package testhook is how package kqtest gives a consumer something in the place of a cluster.
+package testhook
 
 import (
 	"context"

@@ -10,16 +10,16 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// A holding is a partition that the member claims before the group: from the moment
+// A ownership is a partition that the member claims before the group: from the moment
 // that it is granted until the worker has released it.
-type holding struct {
+type ownership struct {
 	topicID record.TopicID
 	stage   stage
 }
 
 // covers reports whether h is a claim on the topic with this id. Under KIP-848 the
 // partition of a topic that is created again is another, and may be another member's.
-func (h holding) covers(id record.TopicID) bool {
+func (h ownership) covers(id record.TopicID) bool {
 	return h.topicID == id || h.topicID == record.TopicID{}
 }
 
@@ -31,22 +31,22 @@ const (
 	draining
 )
 
-// take applies a grant.
-func (s *session) take(g grant) {
+// applyGrant applies a grant.
+func (s *session) applyGrant(g grant) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.grant = g
 	s.rounds += s.rounds % 2
 	close(s.regrant)
 	s.regrant = make(chan struct{})
-	s.holdGranted()
+	s.ownGranted()
 }
 
-// holdGranted has keep look at the holdings again. The caller holds s.mu.
-func (s *session) holdGranted() {
+// ownGranted has keep look at the holdings again. The caller holds s.mu.
+func (s *session) ownGranted() {
 	for p, id := range s.grant.partitions {
-		if _, held := s.held[p]; !held {
-			s.held[p] = holding{topicID: id}
+		if _, owned := s.owned[p]; !owned {
+			s.owned[p] = ownership{topicID: id}
 		}
 	}
 	signal(s.regranted)
@@ -58,28 +58,28 @@ func (s *session) Release(partitions []record.Partition) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, p := range partitions {
-		delete(s.held, p)
+		delete(s.owned, p)
 	}
-	s.holdGranted() // one may have been granted again meanwhile
-	signal(s.unclaimed)
+	s.ownGranted() // one may have been granted again meanwhile
+	signal(s.tellCoordinator)
 }
 
-func (s *session) claim(p record.Partition) (holding, bool) {
+func (s *session) ownershipOf(p record.Partition) (ownership, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	h, ok := s.held[p]
+	h, ok := s.owned[p]
 	return h, ok
 }
 
-func (s *session) claims() map[record.Partition]holding {
+func (s *session) ownedPartitions() map[record.Partition]ownership {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return maps.Clone(s.held)
+	return maps.Clone(s.owned)
 }
 
 // at returns the partitions that are at a stage, in order.
 func (s *session) at(stage stage) (partitions []record.Partition) {
-	for p, h := range s.claims() {
+	for p, h := range s.ownedPartitions() {
 		if h.stage == stage {
 			partitions = append(partitions, p)
 		}
@@ -92,7 +92,7 @@ func (s *session) started(starts []source.Start) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, start := range starts {
-		s.held[start.Partition] = holding{s.held[start.Partition].topicID, running}
+		s.owned[start.Partition] = ownership{s.owned[start.Partition].topicID, running}
 	}
 }
 
@@ -102,23 +102,23 @@ func (s *session) ungranted() (drain, unstarted []record.Partition) {
 	busy := len(s.at(draining)) > 0
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for p, h := range s.held {
+	for p, h := range s.owned {
 		switch id, granted := s.grant.partitions[p]; {
 		case granted && id == h.topicID, !s.grant.incremental:
 		case h.stage == starting:
 			unstarted = append(unstarted, p)
 		case !busy:
 			drain = append(drain, p)
-			s.held[p] = holding{h.topicID, draining}
+			s.owned[p] = ownership{h.topicID, draining}
 		}
 	}
 	slices.SortFunc(drain, record.Partition.Compare)
 	return drain, unstarted
 }
 
-// keep tells the worker of each partition that is to start or to be drained. One that
+// reconcile tells the worker of each partition that is to start or to be drained. One that
 // is taken away at once still gets an attempt at its start position.
-func (s *session) keep(starter *starter) {
+func (s *session) reconcile(starter *starter) {
 	var backoff cluster.Backoff
 	for told := s.first.Generation; ; {
 		var retry <-chan time.Time
@@ -140,7 +140,7 @@ func (s *session) keep(starter *starter) {
 			starter.forget(unstarted)
 			s.Release(unstarted)
 		}
-		g, _ := s.standing()
+		g, _ := s.currentGrant()
 		change.Generation = g.generation
 		change.Revoked = drain
 		if g.generation != told || len(change.Starts)+len(drain) > 0 {

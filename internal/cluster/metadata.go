@@ -16,8 +16,8 @@ import (
 // NoLeader is the leader of a partition that has none, or does not exist.
 const NoLeader = -1
 
-// A Layout is topics by name. It is never changed once returned.
-type Layout map[string]Topic
+// A Metadata is topics by name. It is never changed once returned.
+type Metadata map[string]Topic
 
 // A Topic is the leaders of its partitions, or why the broker gave none.
 type Topic struct {
@@ -38,7 +38,7 @@ func (t Topic) Replaces(id record.TopicID) bool {
 }
 
 // Leader returns the leader of p, or NoLeader and the reason.
-func (l Layout) Leader(p record.Partition) (Leader, error) {
+func (l Metadata) Leader(p record.Partition) (Leader, error) {
 	topic := l[p.Topic]
 	none := Leader{NoLeader, record.NoEpoch}
 	if topic.Err != nil {
@@ -51,7 +51,7 @@ func (l Layout) Leader(p record.Partition) (Leader, error) {
 }
 
 // Partitions returns those of all the topics, in order.
-func (l Layout) Partitions() (partitions []record.Partition) {
+func (l Metadata) Partitions() (partitions []record.Partition) {
 	for _, name := range l.Names() {
 		for id := range l[name].Leaders {
 			partitions = append(partitions, record.Partition{Topic: name, ID: int32(id)})
@@ -60,27 +60,27 @@ func (l Layout) Partitions() (partitions []record.Partition) {
 	return partitions
 }
 
-// Known returns the latest layout of the client's topics, with no request.
-func (c *Client) Known() Layout {
+// Known returns the latest metadata of the client's topics, with no request.
+func (c *Client) Known() Metadata {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.layout
+	return c.metadata
 }
 
-// Layout returns the layout of the client's topics, no older than maxAge.
-func (c *Client) Layout(ctx context.Context, maxAge time.Duration) (Layout, error) {
+// Metadata returns the metadata of the client's topics, no older than maxAge.
+func (c *Client) Metadata(ctx context.Context, maxAge time.Duration) (Metadata, error) {
 	c.mu.Lock()
-	layout := c.layout
-	age := time.Since(c.layoutAt)
+	metadata := c.metadata
+	age := time.Since(c.metadataAt)
 	c.mu.Unlock()
 	if age < maxAge {
-		return layout, nil
+		return metadata, nil
 	}
-	layout, err := c.refresh(ctx)
+	metadata, err := c.refresh(ctx)
 	if err != nil && len(c.Known()) > 0 && !TimedOut(err) && ctx.Err() == nil { // it was one broker's turn, and now it is another's
 		return c.refresh(ctx)
 	}
-	return layout, err
+	return metadata, err
 }
 
 // ClusterID returns that of the latest metadata, or "" if it has none.
@@ -90,7 +90,7 @@ func (c *Client) ClusterID() string {
 	return c.clusterID
 }
 
-func (c *Client) refresh(ctx context.Context) (Layout, error) {
+func (c *Client) refresh(ctx context.Context) (Metadata, error) {
 	asked := time.Now()
 	c.mu.Lock()
 	c.source.rotate(asked)
@@ -99,30 +99,30 @@ func (c *Client) refresh(ctx context.Context) (Layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	layout, from, err := c.describe(ctx, names)
+	metadata, from, err := c.describe(ctx, names)
 	if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(layout, func(name string, topic Topic) bool { return topic.Missing() && c.Discovers(name) })
+	maps.DeleteFunc(metadata, func(name string, topic Topic) bool { return topic.Missing() && c.Discovers(name) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	overtaken := asked.Before(c.layoutAt)
-	if !overtaken && !c.refuses(layout, from) {
-		c.layout = layout
-		c.layoutAt = asked
+	overtaken := asked.Before(c.metadataAt)
+	if !overtaken && !c.refuses(metadata, from) {
+		c.metadata = metadata
+		c.metadataAt = asked
 	}
-	return c.layout, nil
+	return c.metadata, nil
 }
 
-// Describe asks for the layout of any topics.
-func (c *Client) Describe(ctx context.Context, topics []string) (Layout, error) {
-	layout, _, err := c.describe(ctx, topics)
-	return layout, err
+// Describe asks for the metadata of any topics.
+func (c *Client) Describe(ctx context.Context, topics []string) (Metadata, error) {
+	metadata, _, err := c.describe(ctx, topics)
+	return metadata, err
 }
 
-// metadata also returns the address that has answered.
-func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*kmsg.MetadataResponse, string, error) {
-	response, from, err := do[*kmsg.MetadataResponse](ctx, c.Lane, Call{Broker: AnyBroker, Request: request})
+// sendMetadata also returns the address that has answered.
+func (c *Client) sendMetadata(ctx context.Context, request *kmsg.MetadataRequest) (*kmsg.MetadataResponse, string, error) {
+	response, from, err := do[*kmsg.MetadataResponse](ctx, c.ConnPool, Call{Broker: AnyBroker, Request: request})
 	if err != nil {
 		return nil, from, err
 	}
@@ -146,16 +146,16 @@ func (c *Client) metadata(ctx context.Context, request *kmsg.MetadataRequest) (*
 	return response, from, nil
 }
 
-func (c *Client) describe(ctx context.Context, topics []string) (_ Layout, from string, _ error) {
-	layout := Layout{}
+func (c *Client) describe(ctx context.Context, topics []string) (_ Metadata, from string, _ error) {
+	metadata := Metadata{}
 	request := &kmsg.MetadataRequest{}
 	if len(topics) == 0 {
-		return layout, "", nil // the request would be for every topic
+		return metadata, "", nil // the request would be for every topic
 	}
 	for _, topic := range topics {
 		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
 	}
-	response, from, err := c.metadata(ctx, request)
+	response, from, err := c.sendMetadata(ctx, request)
 	if err != nil {
 		return nil, from, err
 	}
@@ -170,7 +170,7 @@ func (c *Client) describe(ctx context.Context, topics []string) (_ Layout, from 
 			}
 			topic.Leaders[p.Partition] = Leader{p.Leader, p.LeaderEpoch}
 		}
-		layout[*t.Topic] = topic
+		metadata[*t.Topic] = topic
 	}
-	return layout, from, nil
+	return metadata, from, nil
 }

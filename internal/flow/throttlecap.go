@@ -5,13 +5,13 @@ import (
 	"time"
 )
 
-// A ration caps the calls of an adaptive consumer whose sink throttles.
+// A throttleCap caps the calls of an adaptive consumer whose sink throttles.
 //
 // Such a sink usually has a rate, and a burst that a hold refills. So the calls that it took
 // from the end of one hold to the end of the next show the rate. The cap is a little above
 // that, and spends the burst slowly. It rises only when the sink has taken more than that rate
 // and a burst explain.
-type ration struct {
+type throttleCap struct {
 	calls     float64 // the cap; 0 until the sink has throttled
 	sustained float64 // calls at once, on average
 	since     time.Time
@@ -28,14 +28,14 @@ const (
 	rise       = 0.25 // of the cap, for each call that is taken
 )
 
-func (r *ration) throttled(now time.Time, hold time.Duration, running int) {
+func (r *throttleCap) throttled(now time.Time, hold time.Duration, running int) {
 	end := now.Add(hold)
 	measured := r.busy.Seconds() / max(end.Sub(r.since), time.Millisecond).Seconds()
 	sustained := min(max(measured, leastShare*float64(running)), float64(running))
-	*r = ration{calls: math.Ceil(aboveRate * sustained), sustained: sustained, since: end, hold: hold}
+	*r = throttleCap{calls: math.Ceil(aboveRate * sustained), sustained: sustained, since: end, hold: hold}
 }
 
-func (r *ration) taken(now time.Time, took time.Duration) {
+func (r *throttleCap) taken(now time.Time, took time.Duration) {
 	if r.since.IsZero() {
 		r.since = now.Add(-took)
 	}
@@ -46,7 +46,7 @@ func (r *ration) taken(now time.Time, took time.Duration) {
 	}
 }
 
-func (r *ration) cap(limit int) int {
+func (r *throttleCap) cap(limit int) int {
 	if r.calls == 0 {
 		return limit
 	}

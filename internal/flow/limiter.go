@@ -22,12 +22,12 @@ type Config struct {
 	Per     time.Duration
 }
 
-// A Gate admits the calls of a consumer.
-type Gate struct {
-	mu    sync.Mutex
-	cfg   Config
-	seats []*Seat
-	turns uint64
+// A Limiter admits the calls of a consumer.
+type Limiter struct {
+	mu      sync.Mutex
+	cfg     Config
+	clients []*Client
+	turns   uint64
 
 	running, hung int
 	alone         bool // a call has the consumer to itself
@@ -42,36 +42,36 @@ type Gate struct {
 	failures int    // in a row
 	takenAt  time.Time
 
-	tuner       *tuner // nil unless Adaptive
-	ration      ration // the same
+	tuner       *tuner      // nil unless Adaptive
+	throttleCap throttleCap // the same
 	quota       quota
-	convictions int
+	poisons     int
 }
 
 // New returns an open gate.
-func New(cfg Config) *Gate {
-	g := &Gate{cfg: cfg, ramp: cfg.Ceiling}
+func New(cfg Config) *Limiter {
+	g := &Limiter{cfg: cfg, ramp: cfg.Ceiling}
 	if cfg.Adaptive {
 		g.tuner = newTuner(cfg.Ceiling)
 	}
 	return g
 }
 
-// A Seat is one worker's place at the gate.
-type Seat struct {
-	*Gate
+// A Client is one worker's place at the gate.
+type Client struct {
+	*Limiter
 	wake    func()
 	calls   int
 	turn    uint64 // if it is waiting, its place in the line
 	request Request
 }
 
-// Seat adds a worker. wake tells it to ask again, and must not block.
-func (g *Gate) Seat(wake func()) *Seat {
+// Client adds a worker. wake tells it to ask again, and must not block.
+func (g *Limiter) Client(wake func()) *Client {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	s := &Seat{Gate: g, wake: wake}
-	g.seats = append(g.seats, s)
+	s := &Client{Limiter: g, wake: wake}
+	g.clients = append(g.clients, s)
 	return s
 }
 
@@ -85,8 +85,8 @@ type Request struct {
 	Alone bool
 }
 
-// A Pass is held by a call that has been admitted. The zero value is none.
-type Pass struct {
+// A Permit is held by a call that has been admitted. The zero value is none.
+type Permit struct {
 	Request
 	valid, hung bool
 	era, round  uint64
@@ -98,11 +98,11 @@ type Answer int
 
 // The answers.
 const (
-	Nothing   Answer = iota // it was not made, or was cancelled
-	Taken                   // every message was written
-	Judged                  // the sink is at work, but refused some messages
-	Failed                  // as a whole, in a way that may pass
-	Throttled               // the sink asked for a pause
+	Nothing     Answer = iota // it was not made, or was cancelled
+	Taken                     // every message was written
+	PartlyTaken               // the sink is at work, but refused some messages
+	Failed                    // as a whole, in a way that may pass
+	Throttled                 // the sink asked for a pause
 )
 
 // An Outcome is how a call ended.
@@ -113,15 +113,15 @@ type Outcome struct {
 	Hold     time.Duration
 }
 
-func (g *Gate) limit() int {
+func (g *Limiter) limit() int {
 	if g.tuner == nil {
 		return g.ramp
 	}
-	return g.ration.cap(min(g.ramp, g.tuner.calls()))
+	return g.throttleCap.cap(min(g.ramp, g.tuner.calls()))
 }
 
 // room returns how many calls like r could start.
-func (g *Gate) room(r Request) int {
+func (g *Limiter) room(r Request) int {
 	switch {
 	case g.alone, r.Alone && g.running > 0:
 		return 0
@@ -133,9 +133,9 @@ func (g *Gate) room(r Request) int {
 	return g.limit() - g.running + g.hung
 }
 
-// Enter admits a call. Otherwise the seat waits, until it is woken or a hold ends, and keeps
+// Acquire admits a call. Otherwise the seat waits, until it is woken or a hold ends, and keeps
 // its place in the line until Withdraw. The worker with the fewest calls goes first.
-func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
+func (s *Client) Acquire(now time.Time, r Request) (Permit, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.request = r
@@ -144,10 +144,10 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 		s.turn = s.turns
 	}
 	if s.halted || now.Before(s.holdUntil) {
-		return Pass{}, false
+		return Permit{}, false
 	}
 	room := s.room(r)
-	for _, other := range s.seats {
+	for _, other := range s.clients {
 		switch {
 		case other == s || other.turn == 0:
 		case other.request.Alone != r.Alone:
@@ -159,23 +159,23 @@ func (s *Seat) Enter(now time.Time, r Request) (Pass, bool) {
 		}
 	}
 	if room <= 0 {
-		return Pass{}, false
+		return Permit{}, false
 	}
 	s.turn = 0
 	s.calls++
 	s.running++
 	s.alone = r.Alone
-	pass := Pass{Request: r, valid: true, era: s.era, beside: s.running}
+	permit := Permit{Request: r, valid: true, era: s.era, beside: s.running}
 	if s.tuner != nil {
-		pass.round = s.tuner.enrol(now, s.running-s.hung)
+		permit.round = s.tuner.enrol(now, s.running-s.hung)
 	}
 	s.wakeOthers() // they may have stood back for this one
-	return pass, true
+	return permit, true
 }
 
 // yieldsTo decides between a call that must run alone and one that need not. The one that asked
 // first goes first. Otherwise the first kind would never find the consumer idle, or never leave it.
-func (s *Seat) yieldsTo(other *Seat) bool {
+func (s *Client) yieldsTo(other *Client) bool {
 	if other.turn > s.turn {
 		return false
 	}
@@ -185,12 +185,12 @@ func (s *Seat) yieldsTo(other *Seat) bool {
 	return s.room(other.request) > 0
 }
 
-func (s *Seat) before(other *Seat) bool {
+func (s *Client) before(other *Client) bool {
 	return s.calls < other.calls || s.calls == other.calls && s.turn < other.turn
 }
 
-func (s *Seat) wakeOthers() {
-	for _, other := range s.seats {
+func (s *Client) wakeOthers() {
+	for _, other := range s.clients {
 		if other != s && other.turn != 0 {
 			other.wake()
 		}
@@ -198,7 +198,7 @@ func (s *Seat) wakeOthers() {
 }
 
 // Withdraw says that the worker has no call to start.
-func (s *Seat) Withdraw() {
+func (s *Client) Withdraw() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.turn != 0 {
@@ -208,7 +208,7 @@ func (s *Seat) Withdraw() {
 }
 
 // Hang says that a call is overdue or cancelled, and may not end soon.
-func (s *Seat) Hang(p *Pass) {
+func (s *Client) Hang(p *Permit) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p.valid && !p.hung {
@@ -219,15 +219,15 @@ func (s *Seat) Hang(p *Pass) {
 }
 
 // Share ends what a Request with Alone began.
-func (s *Seat) Share() {
+func (s *Client) Share() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.alone = false
 	s.wakeOthers()
 }
 
-// Leave gives a pass back.
-func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
+// Release gives a pass back.
+func (s *Client) Release(now time.Time, p Permit, o Outcome) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.wakeOthers()
@@ -240,18 +240,18 @@ func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
 		s.tuner.observe(now, p.round, o)
 	}
 	switch o.Answer {
-	case Taken, Judged:
+	case Taken, PartlyTaken:
 		s.failures = 0
 		s.takenAt = now
 		if p.era == s.era {
 			s.ramp = min(s.ramp+2, s.cfg.Ceiling)
 		}
-		s.ration.taken(now, o.Took)
+		s.throttleCap.taken(now, o.Took)
 	case Throttled:
 		s.hold(now, o.Hold)
 		if p.era == s.era {
 			s.era++
-			s.ration.throttled(now, o.Hold, min(p.beside, s.limit()))
+			s.throttleCap.throttled(now, o.Hold, min(p.beside, s.limit()))
 		}
 		s.ramp = 1
 	case Failed:
@@ -266,22 +266,22 @@ func (s *Seat) Leave(now time.Time, p Pass, o Outcome) {
 	}
 }
 
-// Hold lets no call start for d. It is for a caller that knows sooner than Leave.
-func (g *Gate) Hold(now time.Time, d time.Duration) {
+// Hold lets no call start for d. It is for a caller that knows sooner than Release.
+func (g *Limiter) Hold(now time.Time, d time.Duration) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.hold(now, d)
 }
 
 // Halt lets no call start ever again.
-func (g *Gate) Halt() {
+func (g *Limiter) Halt() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.halted = true
 }
 
 // Holding reports whether no call may start. It reads the clock only if there has been a hold.
-func (g *Gate) Holding(now func() time.Time) bool {
+func (g *Limiter) Holding(now func() time.Time) bool {
 	g.mu.Lock()
 	halted := g.halted
 	until := g.holdUntil
@@ -289,7 +289,7 @@ func (g *Gate) Holding(now func() time.Time) bool {
 	return halted || !until.IsZero() && now().Before(until)
 }
 
-func (g *Gate) hold(now time.Time, d time.Duration) {
+func (g *Limiter) hold(now time.Time, d time.Duration) {
 	if until := now.Add(d); until.After(g.holdUntil) {
 		g.held = g.held + min(d, until.Sub(g.holdUntil))
 		g.holdUntil = until
@@ -298,7 +298,7 @@ func (g *Gate) hold(now time.Time, d time.Duration) {
 
 // setBack lowers the limit once for all the calls that were running, and not again for
 // the probes of an outage.
-func (g *Gate) setBack(p Pass, ramp int) {
+func (g *Limiter) setBack(p Permit, ramp int) {
 	if p.era == g.era {
 		g.era++
 		if g.tuner != nil && g.ramp > 1 {
@@ -310,19 +310,19 @@ func (g *Gate) setBack(p Pass, ramp int) {
 
 // A State is the gate at one moment.
 type State struct {
-	Limit       int           // on calls at once
-	HoldUntil   time.Time     // zero unless calls are held
-	Held        time.Duration // so far
-	Halted      bool
-	Hung        int // calls
-	Convictions int
+	Limit     int           // on calls at once
+	HoldUntil time.Time     // zero unless calls are held
+	Held      time.Duration // so far
+	Halted    bool
+	Hung      int // calls
+	Poisons   int
 }
 
 // State changes nothing.
-func (g *Gate) State(now time.Time) State {
+func (g *Limiter) State(now time.Time) State {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	s := State{Limit: g.limit(), Held: g.held, Halted: g.halted, Hung: g.hung, Convictions: g.convictions}
+	s := State{Limit: g.limit(), Held: g.held, Halted: g.halted, Hung: g.hung, Poisons: g.poisons}
 	if now.Before(g.holdUntil) {
 		s.HoldUntil = g.holdUntil
 		s.Held -= g.holdUntil.Sub(now)
