@@ -24,7 +24,7 @@ func TestLayers(t *testing.T) {
 	for dir, allowed := range map[string]string{
 		"ordered":         "cmp slices binaryheap",
 		"accumulator":     "cmp maps slices time",
-		"internal/spans":  "slices sort",
+		"internal/spans":  "cmp slices sort",
 		"internal/resume": "base64 binary errors crc32 math bits strings spans",
 		"internal/core":   "errors fmt iter math bits slices sort time kafka-go accumulator ordered flow record resume source spans",
 		"internal/flow":   "math bits slices sync time",

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/spans"
 	"github.com/kqbatch/kqbatch/ordered"
 )
 
@@ -123,7 +124,7 @@ func (c *Core) settle(b *Batch, runs []Run) {
 			continue
 		}
 		if b.ticket == nil {
-			l.holds.Remove(r.cover())
+			l.holds.RemoveAll(spans.Set{r.cover()})
 			c.reckon(l)
 		}
 		if l.finished != nil {

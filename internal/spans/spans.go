@@ -2,6 +2,7 @@
 package spans
 
 import (
+	"cmp"
 	"slices"
 	"sort"
 )
@@ -11,6 +12,22 @@ type Span struct{ From, To int64 }
 
 // A Set is ascending spans, none empty and no two touching.
 type Set []Span
+
+// Of returns the set of the offsets in list, in any order. It reuses the memory of list.
+func Of(list []Span) Set {
+	slices.SortFunc(list, func(a, b Span) int { return cmp.Compare(a.From, b.From) })
+	set := Set(list[:0])
+	for _, span := range list {
+		switch last := len(set) - 1; {
+		case span.From >= span.To:
+		case last >= 0 && span.From <= set[last].To:
+			set[last].To = max(set[last].To, span.To)
+		default:
+			set = append(set, span)
+		}
+	}
+	return set
+}
 
 // Add puts the offsets of span into the set.
 func (s *Set) Add(span Span) {
@@ -26,25 +43,53 @@ func (s *Set) Add(span Span) {
 	*s = slices.Replace(set, i, j, span)
 }
 
-// Remove takes the offsets of span out of the set.
-func (s *Set) Remove(span Span) {
-	set := *s
-	i := set.after(span.From)
-	j := i
-	for j < len(set) && set[j].From < span.To {
-		j++
-	}
-	if i == j || span.From >= span.To {
+// AddAll puts the offsets of other into the set. It moves the set's spans once, where Add would for each.
+func (s *Set) AddAll(other Set) {
+	if len(other) <= 1 {
+		for _, span := range other {
+			s.Add(span)
+		}
 		return
 	}
-	rest := make([]Span, 0, 2)
-	if set[i].From < span.From {
-		rest = append(rest, Span{set[i].From, span.From})
+	i, j := s.near(other)
+	*s = slices.Replace(*s, i, j, Of(slices.Concat((*s)[i:j], other))...)
+}
+
+// RemoveAll takes the offsets of other out of the set.
+func (s *Set) RemoveAll(other Set) {
+	if len(other) == 0 {
+		return
 	}
-	if set[j-1].To > span.To {
-		rest = append(rest, Span{span.To, set[j-1].To})
+	i, j := s.near(other)
+	var kept Set
+	for _, span := range (*s)[i:j] {
+		for len(other) > 0 && other[0].From < span.To {
+			if other[0].From > span.From {
+				kept = append(kept, Span{span.From, other[0].From})
+			}
+			span.From = max(span.From, other[0].To)
+			if other[0].To > span.To { // it reaches into the next span too
+				break
+			}
+			other = other[1:]
+		}
+		if span.From < span.To {
+			kept = append(kept, span)
+		}
 	}
-	*s = slices.Replace(set, i, j, rest...)
+	*s = slices.Replace(*s, i, j, kept...)
+}
+
+// near returns the part of s that lies within the bounds of other, or touches them.
+func (s Set) near(other Set) (i, j int) {
+	end := other[len(other)-1].To
+	return s.after(other[0].From - 1), sort.Search(len(s), func(i int) bool { return s[i].From > end })
+}
+
+// Overlaps reports whether the set has any offset of span.
+func (s Set) Overlaps(span Span) bool {
+	i := s.after(span.From)
+	return i < len(s) && s[i].From < span.To
 }
 
 // after returns the index of the first span that holds offset or a higher one.
@@ -53,10 +98,7 @@ func (s Set) after(offset int64) int {
 }
 
 // Contains reports whether offset is in the set.
-func (s Set) Contains(offset int64) bool {
-	i := s.after(offset)
-	return i < len(s) && s[i].From <= offset
-}
+func (s Set) Contains(offset int64) bool { return s.Overlaps(Span{offset, offset + 1}) }
 
 // Next returns the lowest offset at or above from that is not in the set.
 func (s Set) Next(from int64) int64 {

@@ -17,18 +17,26 @@ func TestSetAgreesWithABitmap(t *testing.T) {
 			from := rapid.Int64Range(0, 60).Draw(t, "from")
 			return Span{from, min(63, from+rapid.Int64Range(0, longest).Draw(t, "length"))}
 		}
+		drawSet := func(member bool) Set {
+			var list []Span
+			for range rapid.IntRange(0, 5).Draw(t, "spans") {
+				span := draw(9)
+				list = append(list, span)
+				for i := span.From; i < span.To; i++ {
+					model[i] = member
+				}
+			}
+			return Of(list)
+		}
 		t.Repeat(map[string]func(*rapid.T){
+			"add all":    func(*rapid.T) { set.AddAll(drawSet(true)) },
+			"remove all": func(*rapid.T) { set.RemoveAll(drawSet(false)) },
 			"add": func(*rapid.T) {
 				span := draw(6)
 				set.Add(span)
 				for i := span.From; i < span.To; i++ {
 					model[i] = true
 				}
-			},
-			"remove": func(*rapid.T) {
-				span := draw(9)
-				set.Remove(span)
-				clear(model[span.From:span.To])
 			},
 			"clip": func(*rapid.T) {
 				span := draw(60)
