@@ -49,10 +49,11 @@ type Batch[T any] struct {
 // An Accumulator holds items until they are cut into a batch. It is not safe
 // for concurrent use.
 type Accumulator[T any] struct {
-	cfg          Config[T]
-	epoch        time.Time
-	seq          uint64 // of the last item
-	weight, free int    // of the items that wait, and of those whose lane is free
+	cfg    Config[T]
+	epoch  time.Time
+	seq    uint64 // of the last item
+	weight int    // of the items that wait
+	free   amount // of those whose lane is free
 
 	entries    []entry[T]
 	spare      int // the first entry that is not in use
@@ -83,7 +84,7 @@ func (a *Accumulator[T]) Add(now time.Time, items ...T) {
 	added := now.Sub(a.epoch)
 	for _, item := range items {
 		a.seq++
-		e := entry[T]{item: item, added: added, seq: a.seq, weight: 1}
+		e := entry[T]{item: item, added: added, seq: a.seq, amount: amount{1, a.size(item)}}
 		id := uint64(0)
 		if a.cfg.Lane != nil {
 			id = a.cfg.Lane(item)
@@ -160,13 +161,9 @@ type Load struct {
 	Full  bool // they make a batch that can take no more
 }
 
-// Peek measures the oldest items whose lane is free, up to a batch of them.
+// Peek measures all the items whose lane is free. It takes constant time.
 func (a *Accumulator[T]) Peek() Load {
-	if a.cfg.Bytes <= 0 {
-		return Load{Count: min(a.free, a.cfg.Count), Full: a.free >= a.cfg.Count}
-	}
-	defer a.unpick()
-	return a.scanUpTo(nil, a.cfg.Count, a.cfg.Bytes, true)
+	return Load{Count: a.free.weight, Bytes: a.free.bytes, Full: a.fills(a.free)}
 }
 
 // Take removes and returns as many of the oldest items whose lane is free as fit

@@ -129,7 +129,10 @@ func TestBatchesKeepLimitsAndLanes(t *testing.T) {
 			},
 			"flush": func(t *rapid.T) {
 				take := a.Flush
-				oldest, peeked := slices.IndexFunc(waiting, free), a.Peek()
+				oldest, peeked := slices.IndexFunc(waiting, free), a.scanUpTo(nil, cfg.Count, cfg.Bytes, true)
+				a.unpick()
+				require.Equal(t, peeked.Full, a.Peek().Full)
+				require.True(t, peeked.Full || peeked == a.Peek())
 				switch rapid.IntRange(0, 2).Draw(t, "how") {
 				case 0:
 					take = func() (Batch[item], bool) { return a.Cut(start.Add(time.Second)) }

@@ -8,18 +8,32 @@ import "time"
 const none = -1
 
 type entry[T any] struct {
-	item   T
-	added  time.Duration // since the accumulator's epoch
-	seq    uint64
-	weight int
-	next   int // in its lane, or among the spare entries
+	item  T
+	added time.Duration // since the accumulator's epoch
+	seq   uint64
+	amount
+	next int // in its lane, or among the spare entries
+}
+
+// An amount is the weight and the size of some entries.
+type amount struct{ weight, bytes int }
+
+func (a *amount) add(other amount) {
+	a.weight += other.weight
+	a.bytes += other.bytes
+}
+
+func (a *amount) subtract(other amount) {
+	a.weight -= other.weight
+	a.bytes -= other.bytes
 }
 
 type lane struct {
-	id           uint64
-	head, tail   int
-	weight, free int // free is weight, or 0 while it is busy
-	busy         bool
+	id         uint64
+	head, tail int
+	amount
+	free amount // all of it, or nothing while the lane is busy
+	busy bool
 
 	at     int // in the heap, or none
 	cursor int // its first entry that is not picked
@@ -61,7 +75,7 @@ func (a *Accumulator[T]) push(l *lane, e entry[T]) {
 		a.entries[l.tail].next = i
 	}
 	l.tail = i
-	l.weight += e.weight
+	l.add(e.amount)
 	a.weight += e.weight
 	a.count(l)
 	if first {
@@ -74,20 +88,20 @@ func (a *Accumulator[T]) pop(l *lane) {
 	i := l.head
 	e := &a.entries[l.head]
 	l.head = e.next
-	l.weight -= e.weight
+	l.subtract(e.amount)
 	a.weight -= e.weight
 	*e = entry[T]{next: a.spare}
 	a.spare = i
 }
 
-// count keeps the weight of the free lanes true.
+// count brings the total of the free lanes up to date.
 func (a *Accumulator[T]) count(l *lane) {
-	a.free -= l.free
-	l.free = l.weight
+	a.free.subtract(l.free)
+	l.free = l.amount
 	if l.busy {
-		l.free = 0
+		l.free = amount{}
 	}
-	a.free += l.free
+	a.free.add(l.free)
 }
 
 // seek moves a lane's cursor, and the lane to its place in or out of the heap.

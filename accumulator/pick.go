@@ -5,14 +5,19 @@ package accumulator
 // pickBacklog picks from the lane of the oldest entry that could go, if that fills a batch.
 func (a *Accumulator[T]) pickBacklog() bool {
 	l := a.ready.top()
-	if l.id == 0 || a.cfg.Bytes <= 0 && l.weight < a.cfg.Count {
-		return false
+	return l.id != 0 && a.fills(l.amount) && a.scan(l)
+}
+
+// fills reports whether so much makes a full batch.
+func (a *Accumulator[T]) fills(have amount) bool {
+	return have.weight >= a.cfg.Count || a.cfg.Bytes > 0 && have.bytes >= a.cfg.Bytes
+}
+
+func (a *Accumulator[T]) size(item T) int {
+	if a.cfg.Bytes <= 0 {
+		return 0
 	}
-	if a.scan(l) {
-		return true
-	}
-	a.unpick()
-	return false
+	return a.cfg.Size(item)
 }
 
 // pick chooses the entries of the next batch and reports whether it is full.
@@ -42,7 +47,7 @@ func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) 
 		}
 		e := &a.entries[l.cursor]
 		if a.cfg.Bytes > 0 {
-			total := load.Bytes + a.cfg.Size(e.item)
+			total := load.Bytes + e.bytes
 			load.Full = total >= bytes
 			if total > bytes && (len(a.picked) > 0 || !oversized) {
 				break
@@ -79,8 +84,9 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 		e := &a.entries[l.head]
 		if e.weight > room { // the last one, whose rest stays
 			b.Items[i], e.item = a.cfg.Split(e.item, room)
-			e.weight -= room
-			l.weight -= room
+			taken := amount{room, e.bytes - a.size(e.item)}
+			e.subtract(taken)
+			l.subtract(taken)
 			a.weight -= room
 			break
 		}
@@ -102,16 +108,13 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 // fullLane returns the free lane that is the first to hold a full batch, if any.
 func (a *Accumulator[T]) fullLane() *lane {
 	defer a.unpick()
-	for loads := map[*lane]Load{}; len(a.ready) > 0; {
+	seen := map[*lane]amount{}
+	for len(a.ready) > 0 {
 		l := a.ready.top()
-		e := &a.entries[l.cursor]
-		load := loads[l]
-		load.Count += e.weight
-		if a.cfg.Bytes > 0 {
-			load.Bytes += a.cfg.Size(e.item)
-		}
-		loads[l] = load
-		if l.id != 0 && (load.Count >= a.cfg.Count || a.cfg.Bytes > 0 && load.Bytes >= a.cfg.Bytes) {
+		sum := seen[l]
+		sum.add(a.entries[l.cursor].amount)
+		seen[l] = sum
+		if l.id != 0 && a.fills(sum) {
 			return l
 		}
 		a.pickFrom(l)
