@@ -106,7 +106,7 @@ func (r *chaos) play(ctx context.Context) error {
 	r.began = time.Now()
 	tracks, tracksCtx := errgroup.WithContext(ctx)
 	tracks.Go(func() error { return r.produce(tracksCtx) })
-	if sleep(ctx, r.stuck) && r.stuck > 0 && r.mode != "clamped" { // the first three are not clamped in mixed mode
+	if sleep(ctx, r.stuck) && r.stuck > 0 && r.mode != "clamped" {
 		r.history.Isolated(check.Partition{Topic: topic}, r.stuck/2)
 	}
 	tracks.Go(func() error { return r.strikeConsumers(tracksCtx) })
@@ -148,6 +148,9 @@ func (r *chaos) start(slot int) (err error) {
 	mode := r.mode
 	if mode == "mixed" {
 		mode = []string{"ordered", "default", "ordered", "clamped"}[r.started%4]
+		if mode == "clamped" && time.Now().Before(r.sink.StuckUntil) { // in which the stuck partition holds its whole worker
+			mode = "default"
+		}
 	}
 	plan := r.sink
 	plan.Salt = uint64(r.started)
