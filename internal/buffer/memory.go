@@ -1,0 +1,172 @@
+package buffer
+
+import (
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// memory is the account of BufferBytes.
+type memory struct {
+	bytes int
+	// trickle is the part of bytes that came on FetchCredit.Trickle. It has an eighth of
+	// BufferBytes to itself, so that backlogs do not keep a quiet partition waiting.
+	trickle   int
+	tier      tier         // as the fetcher last heard
+	trickling bool         // the same
+	sawLarge  bool         // a large block has come, at some time
+	stuck     []*Partition // the degraded ones
+}
+
+// A tier is how full the buffer is. A partition gets blocks only below its own ceiling, so each
+// need leaves room for the more urgent ones.
+type tier int
+
+const (
+	unknownTier tier = iota
+	lowTier
+	aheadTier    // from a half: no reading ahead
+	degradedTier // from three quarters: nothing for a degraded partition
+	backlogTier  // from seven eighths: only a trickle, unless the partition is the only one
+	fullTier
+)
+
+// readAhead is the most that an inbox is filled to, as a multiple of BufferLen.
+const readAhead = 4
+
+// Bytes returns the memory that the open partitions hold.
+func (b *Buffer) Bytes() int { return b.bytes }
+
+func (b *Buffer) currentTier() tier {
+	free := b.cfg.BufferBytes - b.bytes
+	eighth := b.cfg.BufferBytes / 8
+	switch {
+	case free <= 0:
+		return fullTier
+	case free <= eighth:
+		return backlogTier
+	case free <= 2*eighth:
+		return degradedTier
+	case free <= 4*eighth:
+		return aheadTier
+	}
+	return lowTier
+}
+
+// ceiling returns the tier at which a partition gets no more blocks.
+func (b *Buffer) ceiling(degraded, ahead bool) tier {
+	switch {
+	case len(b.partitions) == 1:
+		return fullTier
+	case ahead:
+		return aheadTier
+	case degraded:
+		return degradedTier
+	}
+	return backlogTier
+}
+
+// Full reports whether a partial batch has no room to grow: that of a healthy partition, and that
+// of a degraded one.
+func (b *Buffer) Full() (healthy, degraded bool) {
+	tier := b.currentTier()
+	healthy = b.healthy.admitted >= b.cfg.BufferLen || tier >= b.ceiling(false, false)
+	degraded = b.degraded.admitted >= b.cfg.BufferLen || tier >= b.ceiling(true, false)
+	return healthy, degraded
+}
+
+// reviewCredits tells the fetcher what has changed.
+func (b *Buffer) reviewCredits() {
+	tier := b.currentTier()
+	trickling := tier >= backlogTier && len(b.partitions) > 1 && b.trickle < b.cfg.BufferBytes/8
+	if tier != b.tier || trickling != b.trickling {
+		b.tier = tier
+		b.trickling = trickling
+		for _, p := range b.partitions {
+			b.reviewCredit(p)
+		}
+	}
+	for _, p := range b.changed {
+		p.changed = false
+		b.reviewCredit(p)
+	}
+	clear(b.changed)
+	b.changed = b.changed[:0]
+}
+
+func (b *Buffer) reviewCredit(p *Partition) {
+	if p.number == 0 {
+		return
+	}
+	credit := p.credit
+	if credit.Stream != p.number {
+		credit = source.FetchCredit{Partition: p.id, Stream: p.number, From: p.next, TopicID: p.topicID, Epoch: p.epochs.Before(p.next)}
+	}
+	// A partition is fetched until it has overrun its end, which shows a position that the log does not have.
+	finished := p.Exhausted() && p.overran
+	credit.Degraded = p.status.Degraded || finished
+	credit.Wanted = !finished && b.hasRoomFor(p)
+	credit.Trickle = b.trickling && len(p.inbox) == 0 && !credit.Degraded
+	if credit != p.credit {
+		p.credit = credit
+		b.effects.Credits = append(b.effects.Credits, credit)
+	}
+}
+
+func (b *Buffer) hasRoomFor(p *Partition) bool {
+	switch {
+	case p.status.Stopped, p.inboxed/readAhead >= b.cfg.BufferLen:
+		return false
+	case p.status.Degraded && (p.inboxed > 0 || p.large):
+		return false
+	}
+	return b.tier < b.ceiling(p.status.Degraded, len(p.inbox) > 0 || p.shed)
+}
+
+// ToShed returns the degraded partitions that should Rewind now, because the others run short of
+// memory. The room for large blocks is always short, and all the workers share it.
+func (b *Buffer) ToShed() (partitions []*Partition) {
+	short := b.currentTier() >= backlogTier && len(b.partitions) > 1
+	if !short && !b.sawLarge {
+		return nil
+	}
+	for _, p := range b.stuck {
+		hasUncutLargeBlock := p.large && p.cutEnd <= p.lastBlock && p.lastBlock < p.next
+		switch {
+		case p.number == 0:
+		case short && !p.shed && p.bytes > b.cfg.BufferBytes/len(b.partitions):
+			p.shed = true
+			partitions = append(partitions, p)
+		case hasUncutLargeBlock:
+			partitions = append(partitions, p)
+		}
+	}
+	return partitions
+}
+
+func (b *Buffer) charge(p *Partition, bytes int) {
+	if !p.closed {
+		p.bytes += bytes
+		b.bytes += bytes
+	}
+}
+
+func (b *Buffer) chargeBlock(held *block, bytes int) {
+	b.charge(held.partition, bytes)
+	if held.Trickle {
+		b.trickle += bytes
+	}
+}
+
+// free gives up the memory of admitted messages.
+func (b *Buffer) free(r Run) {
+	b.charge(r.block.partition, -r.Len()*record.MessageSize)
+	b.freeRecords(r.block, r.Len())
+}
+
+func (b *Buffer) freeRecords(held *block, n int) {
+	held.unsettled -= n
+	if held.unsettled == 0 {
+		b.chargeBlock(held, -held.Size())
+		b.Discard(held.Block)
+	}
+}
