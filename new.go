@@ -17,6 +17,8 @@ import (
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/produce"
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/retry"
+	"github.com/kqbatch/kqbatch/internal/sched"
 	"github.com/kqbatch/kqbatch/internal/testhook"
 	"github.com/kqbatch/kqbatch/worker"
 )
@@ -121,12 +123,12 @@ func (c *Consumer) build(brokers cluster.Config, processor BatchProcessor, o *op
 	c.gate = flow.New(flow.Config{Ceiling: cfg.Workers * cfg.Processors, Adaptive: cfg.Adaptive, GiveUps: o.giveUps, Per: o.giveUpsPer})
 	pipeline := worker.Config{
 		Config: core.Config{
-			Eager: cfg.ManualCommit || cfg.OrderedCommit, Clamped: cfg.clamped(), SkipFinished: cfg.SkipFinished, Scope: core.Scope(cfg.BatchBy),
+			Eager: cfg.ManualCommit || cfg.OrderedCommit, Clamped: cfg.clamped(), SkipFinished: cfg.SkipFinished, Scope: sched.Scope(cfg.BatchBy),
 			ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, Processors: cfg.Processors, Window: cfg.CommitWindow,
 			BufferLen:     cmp.Or(o.bufferLen, int(min(int64(cfg.ChunkSize)*int64(cfg.Processors), math.MaxInt32))),
 			BufferBytes:   cfg.BufferBytes - prefetch,
 			FlushInterval: flush, CommitInterval: cfg.CommitInterval, StallTimeout: cfg.StallTimeout, DrainTimeout: cfg.DrainTimeout, CommitGrace: requestTimeout, CancelGrace: cancelGrace,
-			MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, CrashLimit: cfg.CrashLimit,
+			Policy: retry.Policy{MaxRetry: cfg.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError}, CrashLimit: cfg.CrashLimit,
 		},
 		Name: cfg.Name, Group: cfg.Group, Process: processor.ProcessBatch, Hooks: o.hooks, Ordering: cfg.Ordering,
 		Gate: c.gate, Limiter: o.limiter, Halt: c.halt, Stopping: c.stopRequested,

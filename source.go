@@ -63,13 +63,13 @@ func sourceAt(ctx context.Context, at place) (Source, bool) {
 	if !ok {
 		return Source{}, false
 	}
-	from, ok := c.Batch.Locate(record.Partition{Topic: at.topic, ID: int32(at.partition)}, at.offset)
+	from, committed, ok := c.Batch.Locate(record.Partition{Topic: at.topic, ID: int32(at.partition)}, at.offset)
 	if !ok {
 		return Source{}, false
 	}
 	return Source{
 		Group: c.Group, Topic: at.topic, TopicID: from.TopicID, Partition: at.partition,
-		Offset: at.offset, Committed: from.Committed, LeaderEpoch: from.Epoch, Ordering: Ordering(c.Ordering),
+		Offset: at.offset, Committed: committed, LeaderEpoch: from.Epoch, Ordering: Ordering(c.Ordering),
 		GapBefore: at.offset - from.Cover.From, GapAfter: from.Cover.To - at.offset - 1,
 	}, true
 }

@@ -19,17 +19,28 @@ import (
 // impure matches the use of a clock, a goroutine or a channel.
 var impure = regexp.MustCompile(`time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|New\w+)\b|(?m:^\s*go )|<-`)
 
-// The packages that decide what is committed stay away from sockets and clocks.
+// shared matches the limiter that the workers share, which no core may touch.
+var shared = regexp.MustCompile(`\*flow\.(Limiter|Client)\b`)
+
+// The packages that decide what is committed stay away from sockets and clocks, and those
+// around the core do not know of each other.
 func TestLayers(t *testing.T) {
 	for dir, allowed := range map[string]string{
-		"ordered":         "cmp slices binaryheap",
-		"accumulator":     "cmp maps slices time",
-		"internal/spans":  "cmp slices sort",
-		"internal/resume": "base64 binary errors crc32 math bits strings spans",
-		"internal/core":   "errors fmt iter math bits slices sort time kafka-go accumulator ordered flow record resume source spans",
-		"internal/flow":   "math bits slices sync time",
+		"ordered":             "cmp slices binaryheap",
+		"accumulator":         "cmp maps slices time",
+		"internal/alarm":      "time",
+		"internal/spans":      "cmp slices sort",
+		"internal/offsets":    "fmt maps math slices ordered record spans",
+		"internal/commit":     "bits slices strings time alarm record source",
+		"internal/buffer":     "iter list math slices sort time kafka-go accumulator alarm record source spans",
+		"internal/retry":      "cmp slices",
+		"internal/sched":      "cmp iter slices time alarm record",
+		"internal/resume":     "base64 binary bits crc32 errors fmt math slices strings record spans",
+		"internal/quarantine": "math slices resume", // for the marker's type
+		"internal/flow":       "math bits slices sync time",
+		"internal/core":       "fmt slices time alarm buffer commit flow offsets quarantine record resume retry sched source spans",
 		"worker": "bytes cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
-			"kafka-go call core flow logs record resume source",
+			"kafka-go buffer call core flow logs record resume retry source",
 	} {
 		pkg, err := build.ImportDir(dir, 0)
 		require.NoError(t, err)
@@ -40,7 +51,7 @@ func TestLayers(t *testing.T) {
 			text, err := os.ReadFile(filepath.Join(dir, name))
 			require.NoError(t, err)
 			if dir != "worker" {
-				assert.Empty(t, impure.FindString(string(text)), "in %s/%s", dir, name)
+				assert.Empty(t, impure.FindString(string(text))+shared.FindString(string(text)), "in %s/%s", dir, name)
 			}
 		}
 	}

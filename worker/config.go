@@ -80,7 +80,7 @@ func (cfg Config) decisions() core.Config {
 	seed := maphash.MakeSeed()
 	c.Order = map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[cfg.Ordering]
 	c.AwaitEnd = len(cfg.Hooks) > 0
-	c.Limited = cfg.Limiter != nil
+	c.RateLimited = cfg.Limiter != nil
 	c.CanGiveUp = cfg.ErrorHandler != nil || cfg.DeadLetter != nil || cfg.GaveUp != nil
 	c.Hash = func(key []byte) uint64 { return maphash.Bytes(seed, key) }
 	c.TooManyBad = func(err error) error {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/retry"
 )
 
 // permit asks the limiter until it agrees, or the batch is cancelled. It does not wait
@@ -32,7 +33,7 @@ func (t *task) permit(messages int) event {
 	}
 	return func(now time.Time) {
 		t.limiter.Observe(now, nil)
-		t.core.Permitted(now, t.batch)
+		t.core.RateWaited(now, t.batch)
 	}
 }
 
@@ -40,7 +41,7 @@ func (t *task) permit(messages int) event {
 func (t *task) throttle(res *core.Result, attempt int) {
 	var cause error
 	usual := false
-	for _, f := range append([]core.Fault{res.Fault}, res.Each...) {
+	for _, f := range append([]retry.Fault{res.Fault}, res.Each...) {
 		if asked, ok := errors.AsType[*throttled](f.Err); ok && f.Throttled {
 			cause = f.Err
 			res.Hold = max(res.Hold, asked.hold)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
@@ -39,13 +40,13 @@ func (t *task) giveUp(messages []core.Failure) event {
 
 // failures returns a new slice, which the receiver may keep or change.
 func (t *task) failures(messages []core.Failure) []Failure {
-	runs := make([]core.Run, len(messages))
+	runs := make([]buffer.Run, len(messages))
 	for i, m := range messages {
 		runs[i] = m.Run
 	}
 	failures := make([]Failure, len(messages))
 	for i, m := range t.lasting(runs) {
-		failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Attempts}
+		failures[i] = Failure{Message: m, Err: messages[i].Err, Attempts: messages[i].Calls}
 	}
 	return failures
 }

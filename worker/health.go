@@ -42,8 +42,8 @@ func (w *Worker) Healthy() error {
 	}
 	var stalled, limiting, refusing, starting, committing error
 	fetching := lasting(s.Topics, "fetch")
-	for _, l := range s.Leases {
-		fetching = cmp.Or(fetching, lasting(s.Partitions[l.Partition].Fetch, "fetch", l.Partition))
+	for _, l := range s.View.Partitions {
+		fetching = cmp.Or(fetching, lasting(s.Status.Partitions[l.Partition].Fetch, "fetch", l.Partition))
 		committing = cmp.Or(committing, lasting(l.Commit, "commit", l.Partition))
 	}
 	if len(s.Unstarted) > 0 { // with no grace: what is written meanwhile may be skipped under "last"

@@ -7,6 +7,7 @@ import (
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
@@ -123,11 +124,11 @@ func (c withValues) Value(key any) any {
 	return c.Context.Value(key)
 }
 
-func (t *task) startHooks(runs []core.Run) {
+func (t *task) startHooks(runs []buffer.Run) {
 	for _, h := range t.cfg.Hooks {
 		if h.OnBatchStart != nil {
 			t.shield("OnBatchStart", func() {
-				if ctx := h.OnBatchStart(t.ctx, BatchStart{t.origin, core.Messages(runs)}); ctx != nil {
+				if ctx := h.OnBatchStart(t.ctx, BatchStart{t.origin, buffer.Messages(runs)}); ctx != nil {
 					t.ctx = withValues{t.ctx, context.WithoutCancel(ctx)}
 				}
 			})

@@ -199,7 +199,7 @@ func (l *loop) step(e event) {
 	if e != nil {
 		e(now)
 	}
-	ready := l.core.Advance(now)
+	ready := l.turn(now)
 	if at, ok := l.core.Deadline(); ok && (l.timerAt.IsZero() || at.Before(l.timerAt)) {
 		l.timerAt = at
 		l.timer.Reset(at.Sub(now))
@@ -214,8 +214,8 @@ func (l *loop) step(e event) {
 	for _, n := range ready.Notices {
 		l.report(n)
 	}
-	if len(ready.Demands) > 0 {
-		l.src.SetCredit(ready.Demands)
+	if len(ready.Credits) > 0 {
+		l.src.SetCredit(ready.Credits)
 	}
 	if ready.Commit != nil {
 		l.commit(ready.Commit, ready.CommitHasNews, now)
@@ -227,6 +227,26 @@ func (l *loop) step(e event) {
 	default:
 		l.release(r)
 	}
+}
+
+// turn has the core make every decision that it can, and answers for the shared limiter. The caller holds l.mu.
+func (w *Worker) turn(now time.Time) *core.Ready {
+	c := w.core
+	w.permits.Apply(now, c.Reports())
+	c.Begin(now, w.permits.State(now))
+	for request, ok := c.NextRequest(now); ok; request, ok = c.NextRequest(now) {
+		w.permits.Apply(now, c.Reports())
+		if request.GiveUps > 0 {
+			c.AllowGiveUps(now, w.permits.GiveUp(now, request.GiveUps))
+		} else if permit, granted := w.permits.Acquire(now, request.Call); granted {
+			c.StartCall(now, permit)
+		} else {
+			c.Denied()
+		}
+	}
+	ready := c.Finish(now)
+	w.permits.Apply(now, c.Reports())
+	return ready
 }
 
 // steerCore passes on the ends of the session, of the consumer and of its work.

@@ -7,31 +7,31 @@ import (
 
 	"github.com/segmentio/kafka-go"
 
-	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/buffer"
 )
 
 // ErrBytesChanged stops a consumer that checks for it.
 var ErrBytesChanged = errors.New("a call that failed has changed the bytes of its messages, which a retry or a dead letter would have too; they are read-only, so change a copy")
 
 // checksum is 0 unless the worker checks the bytes of its messages.
-func (w *Worker) checksum(runs []core.Run) uint32 {
+func (w *Worker) checksum(runs []buffer.Run) uint32 {
 	if !w.cfg.CheckBytes {
 		return 0
 	}
-	return core.Checksum(runs)
+	return buffer.Checksum(runs)
 }
 
 // A messageBuf is the slice in which one goroutine serves its calls, under ReuseBuffers.
 type messageBuf []kafka.Message
 
 // serve returns the messages of a call. They must be taken back before the next.
-func (w *Worker) serve(t *messageBuf, runs []core.Run) []kafka.Message {
+func (w *Worker) serve(t *messageBuf, runs []buffer.Run) []kafka.Message {
 	if !w.cfg.Reuse {
-		return core.Messages(runs)
+		return buffer.Messages(runs)
 	}
-	n := core.Count(runs)
+	n := buffer.Count(runs)
 	*t = slices.Grow((*t)[:0], n)[:n]
-	core.Fill(*t, runs)
+	buffer.Fill(*t, runs)
 	return (*t)[:n:n]
 }
 
@@ -40,8 +40,8 @@ func (w *Worker) serve(t *messageBuf, runs []core.Run) []kafka.Message {
 func (t *messageBuf) takeBack() { clear(*t) }
 
 // lasting returns messages that their receiver may keep, whatever is recycled.
-func (w *Worker) lasting(runs []core.Run) []kafka.Message {
-	msgs := core.Messages(runs)
+func (w *Worker) lasting(runs []buffer.Run) []kafka.Message {
+	msgs := buffer.Messages(runs)
 	if !w.cfg.Reuse {
 		return msgs
 	}

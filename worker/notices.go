@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/core"
 )
 
@@ -30,7 +31,7 @@ func (w *Worker) report(notice core.Notice) {
 			"age", age(n.Since), "reason", string(n.Cause), "last_error", firstText(n.Err))
 	case core.Moving:
 		w.log.Info("a held partition is moving again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
-	case core.Hunting:
+	case core.Isolated:
 		args := []any{"topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset, "crashes", n.Crashes}
 		switch {
 		case n.Strikes > 0 && n.Suspect >= n.Offset:
@@ -40,9 +41,9 @@ func (w *Worker) report(notice core.Notice) {
 		default:
 			w.log.Warn("CrashLimit is reached; running the partition's batches alone", args...)
 		}
-	case core.Convicted:
+	case core.PoisonFound:
 		w.log.Error("a message ends the process; it will be given up on without another call", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset)
-	case core.Acquitted:
+	case core.Forgiven:
 		w.log.Info("a partition that ran alone is at full speed again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.DrainTimedOut:
 		w.log.Warn("DrainTimeout has passed, or the stop's deadline is near; cancelling the running batches, which will be delivered again",
@@ -53,7 +54,7 @@ func (w *Worker) report(notice core.Notice) {
 func age(since time.Time) time.Duration { return time.Since(since).Round(time.Millisecond) }
 
 // describe names partitions and offsets for a log line: "orders/3 100-299".
-func describe(extents []core.Extent) string {
+func describe(extents []buffer.Extent) string {
 	parts := make([]string, len(extents))
 	for i, e := range extents {
 		parts[i] = fmt.Sprintf("%s/%d %d-%d", e.Partition.Topic, e.Partition.ID, e.First, e.Last)

@@ -24,7 +24,7 @@ func (w *Worker) SetPaused(paused bool) {
 func (w *Worker) Suspend(suspended func(record.Partition) bool) {
 	w.steer(func() {
 		w.suspended.Store(&suspended)
-		w.core.Suspend(suspended)
+		w.core.PausePartitions(suspended)
 	})
 }
 

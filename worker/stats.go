@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -127,9 +128,9 @@ func (w *Worker) AddStats(stats *Stats) {
 		hold(p, -1, "no_start", fault)
 	}
 	var commitErr error
-	for _, l := range s.Leases {
-		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, Paused: l.Suspended, LogEnd: -1, Lag: -1}
-		fetching, ok := s.Partitions[l.Partition]
+	for _, l := range s.View.Partitions {
+		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, Paused: l.Paused, LogEnd: -1, Lag: -1}
+		fetching, ok := s.Status.Partitions[l.Partition]
 		ps.LastError = firstText(fetching.Fetch.Err)
 		if ok && fetching.End >= 0 {
 			ps.LogEnd = fetching.End
@@ -179,7 +180,7 @@ func firstText(errs ...error) string {
 	return ""
 }
 
-func rangesOf(extents []core.Extent) []OffsetRange {
+func rangesOf(extents []buffer.Extent) []OffsetRange {
 	ranges := make([]OffsetRange, len(extents))
 	for i, e := range extents {
 		ranges[i] = OffsetRange{e.Partition.Topic, int(e.Partition.ID), e.First, e.Last}

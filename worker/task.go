@@ -8,8 +8,10 @@ import (
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/retry"
 )
 
 // A task is the edge's side of a batch. One goroutine at a time has it.
@@ -33,7 +35,7 @@ func (l *loop) startTasks(ready *core.Ready) {
 			t.cancel()
 		}
 	}
-	for _, permit := range ready.Permits {
+	for _, permit := range ready.RateWaits {
 		t := l.task(permit.Batch)
 		l.spawn(func() event { return t.permit(permit.Messages) })
 	}
@@ -99,7 +101,7 @@ func (t *task) call(call core.Call, buf *messageBuf) {
 		t.startHooks(call.Runs)
 	}
 	if t.ctx.Err() != nil || t.overtaken(call) {
-		report(core.Result{NotCalled: true})
+		report(core.Result{Outcome: core.NotCalled})
 		return
 	}
 	t.root.Begin()
@@ -109,7 +111,9 @@ func (t *task) call(call core.Call, buf *messageBuf) {
 		err := t.process(t.serve(buf, call.Runs))
 		res = t.classify(t.awaitPushes(err), call.Runs)
 		if res.Err != nil {
-			res.Fatal = res.Fatal || t.halt(res.Err)
+			if t.halt(res.Err) {
+				res.Outcome = core.Fatal
+			}
 			t.throttle(&res, call.Attempt)
 		}
 		return nil
@@ -118,11 +122,13 @@ func (t *task) call(call core.Call, buf *messageBuf) {
 		if out.panicked {
 			t.root.Pushes.Forget()
 			t.logPanic("ProcessBatch", out, "offsets", describe(t.batch.Extents))
-			res = core.Result{Fault: core.Fault{Err: out.err}, Panicked: true}
+			res = failed(retry.Fault{Err: out.err})
+			res.Panicked = true
 		}
 		if res.Err != nil && t.checksum(call.Runs) != before {
-			res.Err = Fatal(fmt.Errorf("%s: %w", describe(core.Extents(call.Runs)), ErrBytesChanged))
-			res.Fatal = t.halt(res.Err)
+			res.Err = Fatal(fmt.Errorf("%s: %w", describe(buffer.Extents(call.Runs)), ErrBytesChanged))
+			res.Outcome = core.Fatal
+			t.halt(res.Err)
 		}
 		if res.Err != nil {
 			t.cfg.Stopping() // so that the core hears of a stop before the failure that it has caused
@@ -174,43 +180,51 @@ func (t *task) awaitPushes(err error) error {
 
 // classify turns the processor's answer into plain data. It calls the methods of
 // the user's errors, so it runs where a panic is caught.
-func (t *task) classify(err error, runs []core.Run) core.Result {
+func (t *task) classify(err error, runs []buffer.Run) core.Result {
 	if probed(err) == nil {
-		return core.Result{}
+		return core.Result{Outcome: core.Succeeded}
 	}
 	failures, partial := named(err, false)
 	switch {
 	case !partial:
-		return core.Result{Fault: faultOf(wholeBatch(err))}
+		return failed(faultOf(wholeBatch(err)))
 	case len(failures) > 0:
 		var places []place
-		for p, offset := range core.Places(runs) {
-			places = append(places, place{p.Topic, int(p.ID), offset})
+		for m := range buffer.Singles(runs) {
+			places = append(places, place{m.Partition().Topic, int(m.Partition().ID), m.First()})
 		}
 		errs, stranger := attribute(failures, places)
 		if stranger != nil {
-			return core.Result{Fault: faultOf(stranger), Fatal: t.halt(err)}
+			res := failed(faultOf(stranger))
+			if t.halt(err) {
+				res.Outcome = core.Fatal
+			}
+			return res
 		}
-		res := core.Result{Fault: core.Fault{Err: err}, Each: make([]core.Fault, len(errs))}
-		for i, err := range errs {
-			res.Each[i] = faultOf(err)
+		res := failed(retry.Fault{Err: err})
+		for _, err := range errs {
+			res.Each = append(res.Each, faultOf(err))
 		}
 		return res
 	}
-	return core.Result{}
+	return core.Result{Outcome: core.Succeeded}
 }
 
-func faultOf(err error) core.Fault {
+func failed(f retry.Fault) core.Result {
+	return core.Result{Outcome: core.Failed, Answer: retry.Answer{Fault: f}}
+}
+
+func faultOf(err error) retry.Fault {
 	switch {
 	case errors.As(err, new(*throttled)):
-		return core.Fault{Err: err, Throttled: true}
+		return retry.Fault{Err: err, Throttled: true}
 	case notAttempted(err) && !errors.As(err, new(*BatchError)): // there, it is about some messages only
-		return core.Fault{Err: err, NotAttempted: true}
+		return retry.Fault{Err: err, NotAttempted: true}
 	}
 	if IsPermanent(err) {
-		return core.Fault{Err: err, Permanent: true}
+		return retry.Fault{Err: err, Permanent: true}
 	}
-	return core.Fault{Err: err, Canceled: errors.Is(err, context.Canceled)}
+	return retry.Fault{Err: err, Canceled: errors.Is(err, context.Canceled)}
 }
 
 func (w *Worker) backoff(b core.Backoff) event {
@@ -225,7 +239,7 @@ func (w *Worker) backoff(b core.Backoff) event {
 	}
 	w.log.Retrying(what, cause, "offsets", describe(b.Batch.Extents), "attempt", b.Attempt)
 	pause := w.pause(b.Attempt, b.Err)
-	return func(now time.Time) { w.core.Rest(now, b.Batch, pause) }
+	return func(now time.Time) { w.core.RetryAfter(now, b.Batch, pause) }
 }
 
 func (w *Worker) pause(attempt int, err error) time.Duration {

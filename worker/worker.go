@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/core"
+	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/logs"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
@@ -16,10 +17,11 @@ import (
 
 // A Worker consumes one member's partitions, session after session.
 type Worker struct {
-	id     int
-	cfg    Config
-	log    *logs.Logger
-	member source.Member
+	id      int
+	cfg     Config
+	log     *logs.Logger
+	member  source.Member
+	permits *flow.Client
 
 	events  chan event    // from the goroutines that the loop has started
 	changed chan struct{} // wakes the loop
@@ -63,7 +65,8 @@ func New(id int, cfg Config, member source.Member) *Worker {
 		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- core.SeekResult{},
 		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
 	}
-	w.core = core.New(cfg.decisions(), cfg.Gate.Client(w.wake))
+	w.core = core.New(cfg.decisions())
+	w.permits = cfg.Gate.Client(w.wake)
 	return w
 }
 

@@ -4,117 +4,92 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kqbatch/kqbatch/accumulator"
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/flow"
-	"github.com/kqbatch/kqbatch/ordered"
+	"github.com/kqbatch/kqbatch/internal/offsets"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/retry"
+	"github.com/kqbatch/kqbatch/internal/sched"
 )
 
-// A state is what a batch is waiting for.
-type state int
+// A batchState is what a batch is waiting for. DESIGN.md has the diagram. From awaitingRate to
+// ending, it has a processor.
+type batchState int
 
 const (
-	resting  state = iota // its time, and a processor
-	asking                // the length of its pause
-	limiting              // the limiter
-	accused               // the commit that blames its call: see crash.go
-	calling               // the processor's answer
-	givingUp              // the dead-letter function and the error handler
-	ending                // the hooks
+	waitingToRetry  batchState = iota // for its time, and a processor
+	awaitingBackoff                   // for the length of its pause
+	awaitingRate                      // for the user's rate limiter
+	awaitingCommit                    // for the commit that blames its call: see crash.go
+	calling                           // for the processor's answer
+	givingUp                          // for the dead-letter function and the error handler
+	ending                            // for the hooks
 	over
 )
 
-// A Batch is messages that were dispatched together. Its exported fields never
-// change, so any goroutine may read them.
+// A Batch is messages that were dispatched together. Its exported fields never change, so any
+// goroutine may read them, and may call Locate.
 type Batch struct {
 	Started time.Time
-	Extents []Extent // one for each part
+	Extents []buffer.Extent // one for each part
 	Size    int
 
-	provenance []provenance // of each extent; it too never changes
+	parts   []part
+	offsets *offsets.Batch
+	// A batch that goes through in one call never has these two: see itemize.
+	messages []message
+	retry    *retry.Batch
 
-	number uint64
-	ticket *ordered.Ticket[*lease] // nil once it is set aside
-	parts  []part
-	cursor int // the part that was last looked up
+	state   batchState
+	step    step
+	retryAt time.Time
+	age     age
+
+	calls    int
+	givenUp  int
+	spender  sched.Spender
+	err      error // the last failure
+	cutShort bool
+	stalled  bool // it has been announced so
+
 	// Most batches have one part, which then needs no allocation of its own.
-	onePart       [1]part
-	oneExtent     [1]Extent
-	oneProvenance [1]provenance
-
-	// Each unsettled message is in one of these. A batch that goes well has only runs.
-	runs    []Run    // in the first call, or to be settled when the batch has ended
-	pieces  [][]item // still to run, in order
-	giveUp  []item   // before anything else runs
-	perLane map[laneID]int
-
-	state     state
-	since     time.Time // the start of the step that has a processor
-	restUntil time.Time
-	cancelled bool        // the result of the step does not count
-	overdue   bool        // the step is taking far longer than usual
-	stalled   bool        // and has been announced so
-	pass      flow.Permit // of the call that it is making, or about to
-	inCall    int         // messages
-	age
-
-	attempts  int // calls
-	retry     int // if positive, the attempt that failed: pause before the next call
-	refusals  int // of its dead letters; if positive, pause before the next try
-	panics    int
-	bad       int    // messages that bisection has isolated
-	spentAt   uint64 // see dispatcher.spenders
-	givenUp   int
-	overLimit bool // its last call left messages that only the dead-letter limit keeps
-	uncounted bool // the dead-letter limit has yet to agree to giveUp
-	cutShort  bool
-	err       error // the last failure
+	onePart   [1]part
+	oneExtent [1]buffer.Extent
 }
 
-// A part is what a batch has of one lease.
+// A part is what a batch has of one partition.
 type part struct {
-	lease *lease
-	taken accumulator.Batch[Run]
-	left  int // messages that are neither settled nor dropped
-	// unhandled is the first of them that would be given up on, if anything took it.
-	unhandled *Unhandled
+	buffer.Part
+	partition *partition
+	committed int64        // at the dispatch
+	settled   []buffer.Run // and not yet acknowledged
 }
 
-type laneID struct {
-	lease *lease
-	lane  uint64
+// live reports whether the part has messages that are neither acknowledged nor dropped.
+func (p *part) live() bool { return p.Left() > 0 }
+
+// A message is one record of a batch.
+type message struct {
+	buffer.Run
+	part int
 }
 
-// A Call is one attempt at messages of a batch.
-type Call struct {
-	Batch   *Batch
-	Runs    []Run
-	Attempt int // of the batch, from 1
+// A step is what a batch does with a processor: a call with the waits before it, or a giving up.
+type step struct {
+	since     time.Time
+	permit    flow.Permit
+	messages  []int // by their index in the batch; nil for a call of the whole batch
+	cancelled bool  // its result does not count
+	overdue   bool  // it is taking far longer than usual
 }
 
-// A GiveUp is messages for the dead-letter function and the error handler.
-type GiveUp struct {
-	Batch    *Batch
-	Messages []Failure
-}
-
-// A Failure is a message that is being given up on.
-type Failure struct {
-	Run      Run
-	Err      error
-	Attempts int
-	// Permanent is false if the message has only spent its retries.
-	Permanent bool
-	// Lane is the same for the messages of a partition that must keep their order, or 0.
-	Lane uint64
-}
-
-// A Backoff asks how long a batch should rest.
+// A Backoff asks how long a batch should wait before its next step.
 type Backoff struct {
 	Batch       *Batch
 	Attempt     int
 	Err         error
 	DeadLetters bool       // it was storing them that failed
-	Unhandled   *Unhandled // if set, only this keeps the batch from being given up on
+	Unhandled   *Unhandled // if it is set, only this keeps the batch from being given up on
 }
 
 // An End says that a batch is over.
@@ -125,213 +100,140 @@ type End struct {
 	Err              error
 }
 
-func (b *Batch) add(l *lease, taken accumulator.Batch[Run]) {
-	runs := joined(taken.Items)
-	n := Count(runs)
-	if b.runs == nil {
-		b.runs = slices.Clip(runs)
+func (b *Batch) add(p *partition, cut buffer.Part) {
+	if b.parts == nil {
 		b.parts = b.onePart[:0]
 		b.Extents = b.oneExtent[:0]
-		b.provenance = b.oneProvenance[:0]
-	} else {
-		b.runs = append(b.runs, runs...)
 	}
-	b.parts = append(b.parts, part{lease: l, taken: taken, left: n})
-	b.Size += n
-	b.Extents = append(b.Extents, Extent{l.id, runs[0].first(), runs[len(runs)-1].last()})
-	b.provenance = append(b.provenance, provenanceOf(l, runs))
-	l.lanes.batches++
+	b.parts = append(b.parts, part{Part: cut, partition: p, committed: p.commit.Committed()})
+	b.Extents = append(b.Extents, buffer.Extent{Partition: p.id, First: cut.Runs[0].First(), Last: cut.Runs[len(cut.Runs)-1].Last()})
+	b.Size += cut.Left()
 }
 
-// part finds the part of l. Messages come part by part, so it is seldom far.
-func (b *Batch) part(l *lease) *part {
-	for b.parts[b.cursor].lease != l {
-		b.cursor = (b.cursor + 1) % len(b.parts)
-	}
-	return &b.parts[b.cursor]
-}
-
-// first returns the lease in whose name a resting batch waits for a processor, or nil
-// if all are stopped.
-func (b *Batch) first() (best *lease) {
-	for _, p := range b.parts {
-		if p.live() && !p.lease.stopped() && (best == nil || p.lease.before(best)) {
-			best = p.lease
+// Locate returns where a message is from, and how far its partition was committed at the dispatch.
+// It reports false for one outside the batch's Extents.
+func (b *Batch) Locate(id record.Partition, offset int64) (at buffer.Location, committed int64, ok bool) {
+	for i, e := range b.Extents {
+		if e.Partition == id && e.First <= offset && offset <= e.Last {
+			return b.parts[i].Provenance.Locate(offset), b.parts[i].committed, true
 		}
 	}
-	return best
+	return buffer.Location{}, 0, false
 }
 
-func (p part) live() bool { return p.left > 0 }
-
-func (b *Batch) hasProcessor() bool { return b.state >= limiting && b.state <= ending }
-
-func (b *Batch) unsettled(yield func(Run) bool) {
-	for _, r := range b.runs {
-		if !yield(r) {
+// partitions yields those of which b has unsettled messages.
+func (b *Batch) partitions(yield func(*partition) bool) {
+	for i := range b.parts {
+		if part := &b.parts[i]; part.live() && !yield(part.partition) {
 			return
 		}
 	}
-	for _, items := range append(slices.Clip(b.pieces), b.giveUp) {
-		for _, it := range items {
-			if !yield(it.Run) {
-				return
-			}
+}
+
+// has reports whether b has unsettled messages of a chosen partition.
+func (b *Batch) has(chosen func(*partition) bool) bool {
+	for p := range b.partitions {
+		if chosen(p) {
+			return true
+		}
+	}
+	return false
+}
+
+func (b *Batch) hasProcessor() bool { return b.state >= awaitingRate && b.state <= ending }
+
+// update applies a change to b, and keeps the counts of its partitions and of the processors true.
+// During the change, b is not counted.
+func (c *Core) update(b *Batch, change func()) {
+	c.count(b, -1)
+	change()
+	c.count(b, +1)
+}
+
+func (c *Core) count(b *Batch, delta int) {
+	running := b.hasProcessor()
+	if running {
+		c.calls.busy += delta
+	}
+	if running && b.step.cancelled {
+		c.calls.cancelled += delta
+	}
+	hung := running && (b.step.overdue || b.step.cancelled)
+	for p := range b.partitions {
+		c.sched.Count(p.sched, delta, running, b.err != nil)
+		c.invalidate(p)
+		if hung {
+			c.countHung(p.id, delta)
+		}
+		if p.state == ended && c.byID[p.id] != nil { // which has the same lanes
+			c.invalidate(c.byID[p.id])
 		}
 	}
 }
 
-// pause returns the attempt after which b must rest before its next step, or 0.
-func (b *Batch) pause() int {
-	if len(b.giveUp) > 0 {
-		return b.refusals
+// itemize has package retry follow each message of a batch that is still whole.
+func (c *Core) itemize(b *Batch) {
+	if b.retry != nil {
+		return
 	}
-	return b.retry
-}
-
-// change applies f to b, and keeps the counts of its leases and of the processors true.
-func (c *Core) change(b *Batch, f func()) {
-	c.tally(b, -1)
-	f()
-	c.tally(b, +1)
-}
-
-func (c *Core) tally(b *Batch, by int) {
-	running := by * count(b.hasProcessor())
-	c.busy += running
-	c.stale += running * count(b.cancelled)
-	for _, p := range b.parts {
-		if l := p.lease; p.live() {
-			l.active += by
-			l.running += running
-			l.troubles = l.troubles + by*count(b.err != nil)
-			l.lanes.hung += running * count(b.overdue || b.cancelled)
-			c.stir(l)
-			if l.ended && c.byID[l.id] != nil { // which has the same lanes
-				c.stir(c.byID[l.id])
-			}
+	b.messages = make([]message, 0, b.Size)
+	lanes := make([]retry.Message, 0, b.Size)
+	b.step.messages = make([]int, 0, b.Size)
+	for i := range b.parts {
+		for m := range buffer.Singles(b.parts[i].Runs) {
+			b.step.messages = append(b.step.messages, len(b.messages))
+			b.messages = append(b.messages, message{m, i})
+			lanes = append(lanes, retry.Message{Partition: i, Lane: c.buffer.Lane(m)})
 		}
 	}
+	b.retry = retry.New(&c.cfg.Policy, lanes)
 }
 
-func (c *Core) take(now time.Time, b *Batch, s state) {
-	b.state = s
-	b.since = now
-	b.cancelled = false
-	b.excuse(now, s == limiting)
-	c.steps++
-	for _, p := range b.parts {
-		p.lease.served = c.steps
-	}
-}
-
-// giveUp starts to give up on the messages that a resting batch has for that.
-func (c *Core) giveUp(now time.Time, b *Batch) {
-	c.unrest(b)
-	c.change(b, func() { c.take(now, b, givingUp) })
-	failures := make([]Failure, len(b.giveUp))
-	for i, it := range b.giveUp {
-		failures[i] = Failure{Run: it.Run, Err: it.Err, Attempts: it.attempts, Permanent: it.Permanent, Lane: c.lane(it.Run)}
-	}
-	c.ready.GiveUps = append(c.ready.GiveUps, GiveUp{b, failures})
-}
-
-func (c *Core) unrest(b *Batch) {
-	c.resting = slices.DeleteFunc(c.resting, func(other *Batch) bool { return other == b })
-}
-
-// Returned takes the result of a Call.
-func (c *Core) Returned(now time.Time, b *Batch, res Result) {
-	c.seat.Release(now, b.pass, b.outcome(now, res))
-	c.change(b, func() {
-		switch {
-		case res.Fatal:
-			b.err = res.Err
-			c.itemize(b)
-		case res.NotCalled || b.cancelled:
-			b.attempts -= count(res.NotCalled)
-			c.itemize(b)
-		case res.Err == nil && b.pieces == nil:
-			c.succeeded(now, b, b.runs)
-		default:
-			c.judge(now, b, res)
-		}
-		c.proceed(now, b)
-	})
-}
-
-// GaveUp takes the result of a GiveUp: the indexes of the messages that are now
-// settled and, unless that is all of them, why.
-func (c *Core) GaveUp(now time.Time, b *Batch, settled []int, err error) {
-	c.change(b, func() {
-		if !b.cancelled {
-			for _, i := range settled {
-				b.runs = append(b.runs, b.giveUp[i].Run)
-				b.giveUp[i] = item{}
-			}
-			b.giveUp = slices.DeleteFunc(b.giveUp, func(it item) bool { return it.block == nil })
-			b.givenUp += len(settled)
-			c.totals.Failed += int64(len(settled))
-			b.refusals++
-			if len(b.giveUp) == 0 {
-				b.refusals = 0
-			} else {
-				b.err = err
-			}
-		}
-		c.proceed(now, b)
-	})
-}
-
-// Rest takes the answer to a Backoff.
-func (c *Core) Rest(now time.Time, b *Batch, pause time.Duration) {
-	if b.state == asking {
-		c.rest(b, now.Add(pause))
-	}
-}
-
-func (c *Core) rest(b *Batch, until time.Time) {
-	c.convict(b)
-	b.state = resting
-	b.restUntil = until
-	c.resting = append(c.resting, b)
-}
-
-// proceed moves b on from a step that is over. b.runs has what the step settled.
+// proceed moves b on from a step that is over.
 func (c *Core) proceed(now time.Time, b *Batch) {
-	b.overdue = false
-	b.pass = flow.Permit{}
+	b.step.overdue = false
 	c.prune(b)
-	if len(b.pieces)+len(b.giveUp) == 0 {
+	if b.retry == nil || b.retry.Done() {
 		c.conclude(b)
 		return
 	}
-	c.settle(b, b.runs)
-	b.runs = nil
-	if b.pause() == 0 {
-		if slices.ContainsFunc(b.giveUp, func(it item) bool { return it.Canceled }) {
-			now = now.Add(c.cfg.CancelGrace)
-		}
-		c.rest(b, now)
+	c.ack(b)
+	if attempt := b.retry.Pause(); attempt > 0 {
+		b.state = awaitingBackoff
+		c.ready.Backoffs = append(c.ready.Backoffs, Backoff{b, attempt, b.err, b.retry.GivingUp(), b.firstUnhandled()})
 		return
 	}
-	b.state = asking
-	c.ready.Backoffs = append(c.ready.Backoffs, Backoff{b, b.pause(), b.err, len(b.giveUp) > 0, b.unhandled()})
-}
-
-// unhandled returns a message of b that nothing takes, or nil.
-func (b *Batch) unhandled() *Unhandled {
-	for _, p := range b.parts {
-		if p.live() && p.unhandled != nil {
-			return p.unhandled
+	retryAt := now
+	for f := range b.retry.Failures {
+		if f.Canceled {
+			retryAt = now.Add(c.cfg.CancelGrace)
 		}
 	}
-	return nil
+	c.enqueue(b, retryAt)
+}
+
+// RetryAfter takes the answer to a Backoff.
+func (c *Core) RetryAfter(now time.Time, b *Batch, pause time.Duration) {
+	if b.state == awaitingBackoff {
+		c.enqueue(b, now.Add(pause))
+	}
+}
+
+// enqueue has b wait for a processor, from a time on.
+func (c *Core) enqueue(b *Batch, at time.Time) {
+	c.checkForPoison(b)
+	b.state = waitingToRetry
+	b.retryAt = at
+	c.calls.waiting = append(c.calls.waiting, b)
+}
+
+func (c *Core) dequeue(b *Batch) {
+	c.calls.waiting = slices.DeleteFunc(c.calls.waiting, func(other *Batch) bool { return other == b })
 }
 
 // conclude ends a batch that has no step left.
 func (c *Core) conclude(b *Batch) {
-	c.ready.Ends = append(c.ready.Ends, End{b, b.givenUp, b.attempts, b.cutShort, b.err})
+	c.ready.Ends = append(c.ready.Ends, End{b, b.givenUp, b.calls, b.cutShort, b.err})
 	b.state = ending
 	if !c.cfg.AwaitEnd {
 		c.retire(b)
@@ -339,59 +241,26 @@ func (c *Core) conclude(b *Batch) {
 }
 
 // Ended says that the hooks have seen an End.
-func (c *Core) Ended(b *Batch) { c.change(b, func() { c.retire(b) }) }
+func (c *Core) Ended(b *Batch) { c.update(b, func() { c.retire(b) }) }
 
 func (c *Core) retire(b *Batch) {
-	c.settle(b, b.runs)
-	b.runs = nil
+	c.ack(b)
 	b.state = over
-	c.setAside(b)
-	for _, p := range b.parts {
-		if b.perLane == nil {
-			p.lease.lanes.Release(p.taken)
-		}
-		p.lease.lanes.batches--
-		c.forgetLanes(p.lease)
-	}
 	i := slices.Index(c.batches, b)
 	c.batches = slices.Delete(c.batches, i, i+1)
-	c.spenders -= count(c.spends(b))
-	c.totals.Batches += int64(count(!b.cutShort))
+	c.sched.Withdraw(&b.spender)
+	if !b.cutShort {
+		c.totals.Batches++
+	}
 	if b.stalled {
 		c.notify(StallEnded{b.Extents})
 	}
 }
 
-// itemize turns a batch that is still whole into one piece of single messages.
-func (c *Core) itemize(b *Batch) {
-	if b.perLane != nil {
-		return
-	}
-	items := make([]item, 0, b.Size)
-	b.perLane = map[laneID]int{}
-	for _, r := range b.runs {
-		for m := range r.singles {
-			items = append(items, item{Run: m})
-			b.perLane[c.laneOf(m)]++
-		}
-	}
-	b.runs = nil
-	b.pieces = [][]item{items}
-}
-
-func (c *Core) laneOf(m Run) laneID { return laneID{m.block.lease, c.lane(m)} }
-
-// detach takes messages out of b, and frees their memory. In an itemized batch, a
-// lane is free as soon as its last message has gone.
-func (c *Core) detach(b *Batch, r Run) {
-	l := r.block.lease
-	b.part(l).left -= r.Len()
-	c.free(r)
-	if b.perLane != nil {
-		id := c.laneOf(r)
-		b.perLane[id]--
-		if b.perLane[id] == 0 {
-			l.lanes.Free(id.lane)
-		}
-	}
+// cancel cuts short the step that b has a processor for.
+func (c *Core) cancel(b *Batch) {
+	c.tracker.SetAside(b.offsets)
+	c.reportHung(b)
+	c.update(b, func() { b.step.cancelled = true })
+	c.ready.Cancels = append(c.ready.Cancels, b)
 }

@@ -12,26 +12,35 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/retry"
+	"github.com/kqbatch/kqbatch/internal/sched"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
 const plenty = 1 << 20
 
-var throttling = Result{Fault: Fault{Err: errSink, Throttled: true}, Hold: 700 * time.Millisecond}
+var (
+	succeeded  = Result{Outcome: Succeeded}
+	panicked   = Result{Outcome: Failed, Answer: retry.Answer{Fault: retry.Fault{Err: errSink}, Panicked: true}}
+	throttling = Result{Outcome: Failed, Answer: retry.Answer{Fault: retry.Fault{Err: errSink, Throttled: true}}, Hold: 700 * time.Millisecond}
+)
+
+func failed(f retry.Fault) Result { return Result{Outcome: Failed, Answer: retry.Answer{Fault: f}} }
 
 func drawPlan(t *rapid.T) plan {
 	one := func(label string, choices ...int) int { return rapid.SampledFrom(choices).Draw(t, label) }
 	mode := one("mode", 0, 0, 1, 2)
 	p := plan{Config: Config{
 		Eager: mode != 1, Clamped: mode == 2, SkipFinished: one("skip", 0, 1) == 1, AwaitEnd: one("hooks", 0, 1) == 1,
-		Order: resume.Order(one("order", 0, 1, 2)), Scope: Scope(one("scope", 0, 1, 2)),
+		Order: resume.Order(one("order", 0, 1, 2)), Scope: sched.Scope(one("scope", 0, 1, 2)),
 		ChunkSize: one("chunk", 3, 1, 5), ChunkBytes: one("chunk bytes", 0, 4), Processors: one("processors", 4, 1, 2),
 		BufferLen: one("buffer", 12, 2, 40), BufferBytes: one("bytes", plenty, plenty, 3000, 100), Window: one("window", 16, 16, 1, 2, 5),
-		MaxRetry: one("retries", -1, 0, 2), MaxBad: one("bisect", 0, 1, 9), PanicAsError: one("panics", 0, 1) == 1,
+		Policy:        retry.Policy{MaxRetry: one("retries", -1, 0, 2), MaxBad: one("bisect", 0, 1, 9), PanicAsError: one("panics", 0, 1) == 1},
 		FlushInterval: 500 * time.Millisecond, StallTimeout: time.Minute, DrainTimeout: 3 * time.Second, CommitGrace: time.Second,
-		Limited: one("limiter", 0, 0, 1) == 1, CanGiveUp: one("handler", 1, 1, 0) == 1,
+		RateLimited: one("limiter", 0, 0, 1) == 1,
 	}}
+	p.CanGiveUp = one("handler", 1, 1, 0) == 1
 	p.CrashLimit, p.Flow.GiveUps, p.Flow.Per = one("crashes", 0, 0, 1), 2, time.Duration(one("dead-letter limit", 0, 0, 2))*time.Second
 	p.CanGiveUp = p.CanGiveUp || p.CrashLimit > 0
 	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
@@ -58,20 +67,20 @@ func (w *world) play(choice uint32) {
 	switch {
 	case what < 17:
 		w.open(partition)
-		if w.tenures[partition].demand.Wanted {
+		if w.tenures[partition].credit.Wanted {
 			w.fetch(partition, 1+int(bits%9))
 		}
 	case what < 45 && len(w.steps) > 0:
-		passing, permanent := Fault{Err: errSink}, Fault{Err: errSink, Permanent: true}
-		leftOut := Fault{Err: errSink, NotAttempted: true}
-		results := []Result{{}, {}, {}, {}, {Fault: passing}, {Fault: permanent}, {Fault: passing, Panicked: true}, {NotCalled: true}, throttling}
+		passing, permanent := retry.Fault{Err: errSink}, retry.Fault{Err: errSink, Permanent: true}
+		leftOut := retry.Fault{Err: errSink, NotAttempted: true}
+		results := []Result{succeeded, succeeded, succeeded, succeeded, failed(passing), failed(permanent), panicked, {Outcome: NotCalled}, throttling}
 		i := which % len(w.steps)
-		if res := int(bits % 11); res < len(results) && (w.steps[i].state == calling || res < 5) {
+		if res := int(bits % 11); res < len(results) && (w.steps[i].kind == calling || res < 5) {
 			w.answer(i, results[res], nil)
 			break
 		}
-		w.answer(i, Result{}, func(k int, _ message) Fault {
-			return []Fault{{}, {}, {}, {}, passing, passing, permanent, leftOut}[bits>>(4+3*k)&7]
+		w.answer(i, succeeded, func(k int, _ delivery) retry.Fault {
+			return []retry.Fault{{}, {}, {}, {}, passing, passing, permanent, leftOut}[bits>>(4+3*k)&7]
 		})
 	case what < 52:
 		w.acknowledge(0)
@@ -106,16 +115,16 @@ func (w *world) play(choice uint32) {
 
 // settleDown answers everything, and lets time pass only when the core asks for
 // that, until the partitions from first on are committed to their ends.
-func (w *world) settleDown(guarantee string, first int, fault func(int, message) Fault) {
+func (w *world) settleDown(guarantee string, first int, fault func(int, delivery) retry.Fault) {
 	w.settleDownUnless(guarantee, first, fault, func() bool { return false }, nil)
 }
 
 func (w *world) caughtUp(first int) bool {
-	return len(w.core.seeks) == 0 && !slices.ContainsFunc(w.stored[first:], func(pos source.Position) bool { return pos.Offset < int64(len(w.Logs[pos.Partition.ID])) })
+	return len(w.core.operator.seeks) == 0 && !slices.ContainsFunc(w.stored[first:], func(pos source.Position) bool { return pos.Offset < int64(len(w.Logs[pos.Partition.ID])) })
 }
 
 // settleDownUnless also ends when interrupted says so, and shows see each step that it answers.
-func (w *world) settleDownUnless(guarantee string, first int, fault func(int, message) Fault, interrupted func() bool, see func(*step)) {
+func (w *world) settleDownUnless(guarantee string, first int, fault func(int, delivery) retry.Fault, interrupted func() bool, see func(*pending)) {
 	for range 4000 {
 		if interrupted() {
 			return
@@ -135,7 +144,7 @@ func (w *world) settleDownUnless(guarantee string, first int, fault func(int, me
 			if see != nil {
 				see(w.steps[0])
 			}
-			w.answer(0, Result{}, fault)
+			w.answer(0, succeeded, fault)
 		} else if at, ok := w.core.Deadline(); !acted && ok {
 			w.now = at
 		} else if !acted {
@@ -170,12 +179,12 @@ func TestOneSeedGivesOneRun(t *testing.T) {
 	})
 }
 
-func failsFor(stuck func(message) bool) func(int, message) Fault {
-	return func(_ int, m message) Fault {
+func failsFor(stuck func(delivery) bool) func(int, delivery) retry.Fault {
+	return func(_ int, m delivery) retry.Fault {
 		if stuck(m) {
-			return Fault{Err: errSink}
+			return retry.Fault{Err: errSink}
 		}
-		return Fault{}
+		return retry.Fault{}
 	}
 }
 
@@ -183,12 +192,12 @@ func TestAPartitionThatFailsForEverHoldsOnlyItself(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		p := drawPlan(t)
 		p.Clamped, p.MaxRetry, p.BufferBytes, p.Window = false, -1, plenty, 4*p.Processors
-		newWorld(p).settleDown("isolation", 1, failsFor(func(m message) bool { return m.id.ID == 0 }))
+		newWorld(p).settleDown("isolation", 1, failsFor(func(m delivery) bool { return m.id.ID == 0 }))
 	})
 }
 
 func TestAFailingHalfOfABisectedBatchHoldsOnlyItsPartition(t *testing.T) {
-	for name, failure := range map[string]Result{"an error": {Fault: Fault{Err: errSink}}, "a panic": {Fault: Fault{Err: errSink}, Panicked: true}} {
+	for name, failure := range map[string]Result{"an error": failed(retry.Fault{Err: errSink}), "a panic": panicked} {
 		t.Run(name, func(t *testing.T) {
 			w := backlogs(2, func(c *Config) { c.MaxBad, c.ChunkSize, c.Processors = 9, 8, 1 })
 			for i, log := range []string{"abc", "abcde"} {
@@ -198,13 +207,13 @@ func TestAFailingHalfOfABisectedBatchHoldsOnlyItsPartition(t *testing.T) {
 			w.pass(time.Second)
 			require.Len(t, w.steps[0].messages, 8)
 			require.EqualValues(t, 1, w.steps[0].messages[4].id.ID, "both halves have the partition that fails")
-			w.answer(0, Result{Fault: Fault{Err: errSink, Permanent: true}}, nil)
+			w.answer(0, failed(retry.Fault{Err: errSink, Permanent: true}), nil)
 			for range 10 {
 				w.pass(time.Second)
 				if w.calls(1) > 0 {
 					w.answer(0, failure, nil)
 				} else if len(w.steps) > 0 {
-					w.answer(0, Result{}, nil)
+					w.answer(0, succeeded, nil)
 				}
 				w.acknowledge(0)
 			}
@@ -225,7 +234,9 @@ func TestAClampedDrainCommitsWhatAPartitionThatMovesHasSettledInAMixedBatch(t *t
 	require.Len(t, w.steps[0].messages, 6)
 	w.draining = true
 	w.core.Revoke(w.now, []record.Partition{w.stored[1].Partition})
-	w.answer(0, Result{}, func(_ int, m message) Fault { return []Fault{{Err: errSink, Permanent: true}, {}}[m.id.ID] })
+	w.answer(0, succeeded, func(_ int, m delivery) retry.Fault {
+		return []retry.Fault{{Err: errSink, Permanent: true}, {}}[m.id.ID]
+	})
 	w.advance()
 	w.acknowledge(0)
 	w.advance()
@@ -236,7 +247,7 @@ func TestAClampedDrainCommitsWhatAPartitionThatMovesHasSettledInAMixedBatch(t *t
 
 func backlogs(partitions int, change func(*Config)) *world {
 	cfg := Config{
-		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, MaxRetry: -1, CanGiveUp: true,
+		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, Policy: retry.Policy{MaxRetry: -1, CanGiveUp: true},
 		FlushInterval: time.Second, StallTimeout: time.Hour, DrainTimeout: time.Minute,
 	}
 	change(&cfg)
@@ -267,10 +278,10 @@ func TestAnOutageSpendsTheAttemptsOfOnlyProcessorsBatches(t *testing.T) {
 	givenUp, probed := 0, map[int32]bool{}
 	for range 31 { // the pauses are 300 ms, so this is 5 rounds
 		for len(w.steps) > 0 {
-			s, res := w.steps[0], Result{}
-			givenUp += count(s.state == givingUp)
-			if s.state == calling {
-				res.Err, probed[s.messages[0].id.ID] = errSink, true
+			s, res := w.steps[0], succeeded
+			givenUp += count(s.kind == givingUp)
+			if s.kind == calling {
+				res, probed[s.messages[0].id.ID] = failed(retry.Fault{Err: errSink}), true
 			}
 			w.answer(0, res, nil)
 			w.advance()
@@ -285,19 +296,19 @@ func TestAPartitionThatHangsFromTheStartKeepsOnlyItsShare(t *testing.T) {
 	w := backlogs(2, func(*Config) {})
 	w.fetchAll(0)
 	assert.Len(t, w.steps, 2, "the other's first fetch may be on its way")
-	w.pass(warmUp)
+	w.pass(time.Second)
 	assert.Len(t, w.steps, 4, "it has no rival")
 }
 
 func TestPartitionsThatShareTheirBatchesNeedNotEarnProcessors(t *testing.T) {
-	w := backlogs(2, func(c *Config) { c.ChunkSize, c.BufferLen, c.Processors, c.FlushInterval = 100, 100, 8, warmUp/10 })
+	w := backlogs(2, func(c *Config) { c.ChunkSize, c.BufferLen, c.Processors, c.FlushInterval = 100, 100, 8, time.Second/10 })
 	for n := range 7 {
 		for i := range 2 {
 			w.tenures[i].log = "abcdefg"[:n+1] // no backlog
 			w.fetch(i, 1)
 			w.advance()
 		}
-		w.pass(warmUp / 10)
+		w.pass(time.Second / 10)
 	}
 	assert.Len(t, w.steps, 7)
 }
@@ -314,7 +325,7 @@ func TestNothingIsDeliveredPastTheEnds(t *testing.T) {
 		began := w.now
 		w.settleDownUnless("progress", 0, nil, func() bool {
 			return !slices.ContainsFunc(w.stored, func(pos source.Position) bool { return pos.Offset != ends[pos.Partition] })
-		}, func(s *step) {
+		}, func(s *pending) {
 			for _, m := range s.messages {
 				require.Less(t, m.offset, ends[m.id])
 			}
@@ -338,7 +349,7 @@ func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
 		w.fetchAll(0)
 		w.core.Stop(w.now, w.now.Add(700*time.Millisecond+left), time.Time{})
 		w.pass(700 * time.Millisecond)
-		w.answer(0, Result{}, nil)
+		w.answer(0, succeeded, nil)
 		w.advance()
 		assert.Len(t, w.steps, want, "with %v left", left)
 	}
@@ -347,10 +358,10 @@ func TestAStopStartsNothingThatCannotFinish(t *testing.T) {
 func TestAHeldPartitionGivesBackWhatItHasNotDispatched(t *testing.T) {
 	w := backlogs(2, func(c *Config) { c.Order, c.BufferBytes, c.BufferLen = resume.ByKey, 8000, 40 })
 	w.fetchAll(0)
-	require.GreaterOrEqual(t, w.core.bytes, 8000*7/8)
-	first := w.tenures[0].demand.Stream
-	w.settleDown("isolation", 1, failsFor(func(m message) bool { return m.id.ID == 0 }))
-	assert.NotEqual(t, first, w.tenures[0].demand.Stream, "it fetches them again")
+	require.GreaterOrEqual(t, w.core.buffer.Bytes(), 8000*7/8)
+	first := w.tenures[0].credit.Stream
+	w.settleDown("isolation", 1, failsFor(func(m delivery) bool { return m.id.ID == 0 }))
+	assert.NotEqual(t, first, w.tenures[0].credit.Stream, "it fetches them again")
 	w.settleDown("progress", 0, nil)
 }
 
@@ -358,9 +369,9 @@ func TestTheViewSaysWhichPartitionIsHeldSinceWhenAndWhy(t *testing.T) {
 	w := backlogs(3, func(c *Config) { c.Order = resume.ByPartition })
 	began := w.now
 	w.fetchAll(0, 1)
-	w.answer(0, Result{Fault: Fault{Err: errSink}}, nil)
+	w.answer(0, failed(retry.Fault{Err: errSink}), nil)
 	w.pass(heldAge)
-	leases := w.core.View(w.now).Leases
+	leases := w.core.View(w.now).Partitions
 	assert.Equal(t, &Held{leases[0].Partition, 0, began, Retrying, errSink}, leases[0].Held)
 	assert.Equal(t, &Held{leases[1].Partition, 0, began, SlowCall, nil}, leases[1].Held)
 	assert.Nil(t, leases[2].Held)
@@ -368,7 +379,7 @@ func TestTheViewSaysWhichPartitionIsHeldSinceWhenAndWhy(t *testing.T) {
 
 func (w *world) calls(partition int32) (n int) {
 	for _, s := range w.steps {
-		n += count(s.state == calling && s.messages[0].id.ID == partition)
+		n += count(s.kind == calling && s.messages[0].id.ID == partition)
 	}
 	return n
 }
@@ -377,10 +388,10 @@ func TestAPartitionThatBeginsToHangLeavesItsRivalProcessors(t *testing.T) {
 	w := backlogs(2, func(c *Config) { c.Processors, c.BufferLen = 8, 40 })
 	w.fetch(1, 8)
 	w.fetchAll(0)
-	w.pass(warmUp)
-	w.answer(slices.IndexFunc(w.steps, func(s *step) bool { return s.messages[0].id.ID == 0 }), Result{}, nil)
+	w.pass(time.Second)
+	w.answer(slices.IndexFunc(w.steps, func(s *pending) bool { return s.messages[0].id.ID == 0 }), succeeded, nil)
 	for w.advance(); w.calls(1) > 0; w.advance() {
-		w.answer(slices.IndexFunc(w.steps, func(s *step) bool { return s.messages[0].id.ID == 1 }), Result{}, nil)
+		w.answer(slices.IndexFunc(w.steps, func(s *pending) bool { return s.messages[0].id.ID == 1 }), succeeded, nil)
 	}
 	assert.Equal(t, 5, w.calls(0), "while the rival waits for a fetch")
 }
@@ -442,7 +453,7 @@ func TestRangesThatWereSkippedBeforeAPauseAreSkippedAfterIt(t *testing.T) {
 	w.fetch(0, 4)
 	w.advance()
 	w.pass(time.Second)
-	w.answer(0, Result{}, nil)
+	w.answer(0, succeeded, nil)
 	w.advance()
 	require.True(t, w.acknowledge(0))
 	assert.EqualValues(t, 4, w.stored[0].Offset, "the skipped messages are yet to come again")

@@ -4,247 +4,156 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/commit"
+	"github.com/kqbatch/kqbatch/internal/flow"
+	"github.com/kqbatch/kqbatch/internal/quarantine"
 	"github.com/kqbatch/kqbatch/internal/resume"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// CrashLimit finds a message that ends the process. A process cannot say that it has
-// died, so each commit has the trail as it should read if the process died now:
-//
-//  1. A lease is pinned with one crash more than it found. The last commit of a drain takes that back.
-//  2. From CrashLimit crashes on, the lease is hunted. It has one batch at a time, and each
-//     call is a trial: it runs alone in the process, between a commit that blames it
-//     and one that clears it.
-//  3. A blamed call of many messages sets Until, and the messages below that are then called singly.
-//  4. A blamed call of one is a strike. At two, the message is given up on without a call.
-type hunter struct {
-	suspects []*lease // those whose trail is not zero
+// The search makes the commits and the calls that CrashLimit needs. Package quarantine has the method.
+type search struct {
+	suspects []*partition // those with crashes that are not forgiven
 	trial    trial
 }
 
-const (
-	strikesToConvict = 2
-	// trialTime is how long a call is blamed. One that hangs is more likely to be killed than to kill.
-	trialTime = 10 * time.Second
-)
-
-// A suspicion is a lease's part of the hunt.
-type suspicion struct {
-	trail  resume.CrashMarker
-	hunted bool
-	closed bool // its drain is complete
-
-	// What clears it, as of its start.
-	from, logEnd int64
-	batches      int64
-	convictions  int
-
-	stored  resume.CrashMarker // the last that was encoded,
-	encoded string             // and as what
-}
-
+// A trial is one call that runs alone in the process. It waits for the commit that blames it, and
+// the other calls then wait for the commit that clears it.
 type trial struct {
-	lease   *lease // nil if there is no trial
-	batch   *Batch
-	blame   resume.CrashMarker
-	cleared bool
+	partition *partition // nil if there is no trial
+	batch     *Batch
+	barrier   commit.Barrier
+	cleared   bool
 }
 
-type (
-	// Hunting says that a partition begins with CrashLimit crashes or more.
-	Hunting struct {
-		Partition record.Partition
-		Offset    int64
-		resume.CrashMarker
-	}
-	// Convicted says that a message is given up on for ending the process.
-	Convicted struct {
-		Partition record.Partition
-		Offset    int64
-	}
-	// Acquitted says that a partition that was Hunting runs at full speed again.
-	Acquitted struct{ Partition record.Partition }
-)
+// trialTime is how long a call is blamed. One that hangs is more likely to be killed than to kill.
+const trialTime = 10 * time.Second
 
-func (Hunting) notice()   {}
-func (Convicted) notice() {}
-func (Acquitted) notice() {}
+func (c *Core) searchConfig() quarantine.Config {
+	return quarantine.Config{CrashLimit: c.cfg.CrashLimit, Window: c.cfg.Window}
+}
 
-// suspect takes in the trail with which a lease starts.
-func (c *Core) suspect(now time.Time, l *lease, start source.Start, trail resume.CrashMarker) {
-	c.pin(l)
-	if trail == (resume.CrashMarker{}) || start.LogEnd >= 0 && start.Offset >= start.LogEnd {
-		return
+func (c *Core) progress(p *partition) quarantine.Progress {
+	return quarantine.Progress{Watermark: p.offsets.Watermark(), Batches: c.totals.Batches, Poisons: c.calls.limits.Poisons}
+}
+
+// inheritCrashes takes in the marker with which a partition starts, and has one more crash stored.
+func (c *Core) inheritCrashes(p *partition, marker resume.CrashMarker, start source.Start) {
+	p.crashes = quarantine.Open(c.searchConfig(), marker, c.progress(p), start.LogEnd)
+	c.commitBeforeDelivery(p)
+	if p.crashes.Suspected() {
+		c.search.suspects = append(c.search.suspects, p)
 	}
-	l.suspicion = suspicion{
-		trail: trail, hunted: trail.Crashes >= int64(c.cfg.CrashLimit),
-		from: start.Offset, logEnd: start.LogEnd, batches: c.totals.Batches, convictions: c.seat.State(now).Poisons,
-	}
-	c.suspects = append(c.suspects, l)
-	if l.hunted {
-		c.notify(Hunting{l.id, start.Offset, trail})
+	if p.crashes.Isolated() {
+		c.notify(Isolated{p.id, start.Offset, marker})
 	}
 }
 
-// will returns the beginning of l's metadata.
-func (c *Core) will(l *lease) string {
-	if c.cfg.CrashLimit == 0 {
-		return ""
-	}
-	trail := l.trail
-	if c.trial.lease == l && !c.trial.cleared {
-		trail = c.trial.blame
-	}
-	trail.Crashes += int64(count(!l.closed))
-	if trail != l.stored {
-		l.stored, l.encoded = trail, trail.Encode(l.id.Topic, l.id.ID)
-	}
-	return l.encoded
-}
-
-// closeTrails lists the leaving leases for a commit that counts no crash, and reports whether it had yet to.
-func (c *Core) closeTrails() (listed bool) {
-	for _, l := range c.leases {
-		if c.cfg.CrashLimit > 0 && l.leaving && !l.closed {
-			l.closed = true
-			listed = true
-			c.touch(l)
+// markCleanEnd has the draining partitions committed with no crash, and reports whether any had yet to be.
+func (c *Core) markCleanEnd() (marked bool) {
+	for _, p := range c.partitions {
+		if p.state == draining && p.crashes.Drained() {
+			c.commits.MarkDirty(p.commit)
+			marked = true
 		}
 	}
-	return listed
+	return marked
 }
 
-// arrest has a new batch of a hunted lease rest, in the pieces that are to be tried. It is set
-// aside so that the commit follows each piece.
-func (c *Core) arrest(now time.Time, b *Batch) {
+// isolate has a new batch of an isolated partition wait, in the pieces that are to be tried. It is
+// set aside, so that the commit follows each piece.
+func (c *Core) isolate(now time.Time, b *Batch) {
 	c.itemize(b)
-	c.setAside(b)
-	items := b.pieces[0]
-	until := b.parts[0].lease.trail.Until
-	singles := len(items)
-	if i := slices.IndexFunc(items, func(it item) bool { return it.first() >= until }); i >= 0 {
-		singles = i
+	c.tracker.SetAside(b.offsets)
+	offsets := make([]int64, len(b.messages))
+	for i, m := range b.messages {
+		offsets[i] = m.First()
 	}
-	b.pieces = slices.Collect(slices.Chunk(items[:singles], 1))
-	if singles < len(items) {
-		b.pieces = append(b.pieces, items[singles:])
-	}
-	c.rest(b, now)
+	b.retry.Split(b.parts[0].partition.crashes.Pieces(offsets))
+	c.enqueue(b, now)
 }
 
-// convict turns b's next call into a giving up, if it is of a message that has its strikes.
-func (c *Core) convict(b *Batch) {
-	if len(b.giveUp) > 0 || len(b.pieces) == 0 {
+// checkForPoison turns b's next call into a giving up, if it is of a message that ends the process.
+func (c *Core) checkForPoison(b *Batch) {
+	index, _, alone := b.retry.Alone()
+	if !alone || !b.partitionOf(index).crashes.Isolated() {
 		return
 	}
-	it := b.pieces[0][0]
-	if l := it.block.lease; l.hunted && l.trail.Strikes >= strikesToConvict && it.first() == l.trail.Suspect && len(b.pieces[0]) == 1 {
-		it.Fault = Fault{Err: c.cfg.ErrCrashed, Permanent: true}
-		it.attempts = int(l.trail.Strikes)
-		b.pieces = b.pieces[1:]
-		b.giveUp = []item{it}
-		b.err = it.Err
-		b.overLimit = true // until withinLimit says otherwise
-		b.uncounted = true
-		c.seat.FoundPoison()
-		c.notify(Convicted{l.id, it.first()})
+	p := b.partitionOf(index)
+	offset := b.messages[index].First()
+	if strikes, poison := p.crashes.Poison(offset); poison {
+		b.retry.Poison(c.cfg.ErrCrashed, strikes)
+		b.err = c.cfg.ErrCrashed
+		c.report(flow.Report{Event: flow.FoundPoison})
+		c.notify(PoisonFound{p.id, offset})
 	}
 }
 
-// withinLimit reports whether a resting batch may give up on its messages now. Those that a call
-// has failed are counted towards the dead-letter limit already. A deadly one waits here, uncalled.
-func (c *Core) withinLimit(now time.Time, b *Batch) bool {
-	if !b.uncounted {
-		return true
-	}
-	if !c.seat.GiveUp(now) {
-		c.wakeAt(now.Add(watchPeriod))
-		return false
-	}
-	b.uncounted = false
-	b.overLimit = false
-	return true
-}
-
-// mayTry reports whether a trial could begin without keeping the others waiting for long.
-func (c *Core) mayTry(now time.Time, l *lease) bool {
-	if c.gate.Hung > 0 {
-		c.wakeAt(now.Add(watchPeriod))
-	}
-	return c.gate.Hung == 0 && l.commitFault.Err == nil
-}
-
-// accuse begins the trial of b's next call. A message that has come back from a call takes
-// no strike: its retries fill the time in which a stalled process is killed.
-func (c *Core) accuse(now time.Time, b *Batch) {
-	piece := b.pieces[0]
-	l := piece[0].block.lease
-	blame := l.trail
-	blame.Until = max(blame.Until, piece[len(piece)-1].first()+1)
-	if it := piece[0]; len(piece) == 1 && it.attempts == 0 {
-		blame.Suspect = it.first()
-		blame.Strikes = 1
-		if l.trail.Suspect == it.first() {
-			blame.Strikes += l.trail.Strikes
-		}
-	}
-	c.take(now, b, accused)
-	c.trial = trial{lease: l, batch: b, blame: blame}
-	c.touch(l)
+// beginTrial has b's next call blamed.
+func (c *Core) beginTrial(now time.Time, b *Batch) {
+	last := b.step.messages[len(b.step.messages)-1]
+	p := b.partitionOf(last)
+	_, fresh, alone := b.retry.Alone()
+	p.crashes.Blame(b.messages[last].First(), alone && fresh)
+	c.enter(now, b, awaitingCommit)
+	c.search.trial = trial{partition: p, batch: b, barrier: c.commits.Barrier(p.commit)}
 }
 
 func (c *Core) steerTrial(now time.Time) {
-	t := &c.trial
-	b := t.batch
-	l := t.lease
-	switch {
-	case l == nil:
-	case t.cleared:
-		if l.quiet() || l.ended || l.commitFault.Err != nil {
-			*t = trial{}
-			c.seat.Share()
-		}
-	case b.state == calling && !l.ended && !b.cancelled && !c.due(now, b.since.Add(trialTime)):
-	case b.state != accused:
-		if b.state != calling && b.err == nil { // a batch of many trials is no stall
-			b.age = age{excused: now.Sub(b.Started)}
-		}
-		c.exonerate(now)
-	case b.cancelled || l.ended || l.commitFault.Err != nil:
-		c.change(b, func() { c.abandon(now, b) })
-		c.exonerate(now)
-	case l.quiet():
-		c.change(b, func() { c.call(now, b) })
-		c.wakeAt(now.Add(trialTime))
+	t := &c.search.trial
+	if t.partition == nil {
+		return
+	}
+	if !t.cleared && !c.stillBlamed(now, t) {
+		t.cleared = true
+		t.partition.crashes.Clear()
+		t.barrier = c.commits.Barrier(t.partition.commit)
+	}
+	cannotCommit := t.partition.state == ended || t.partition.commitFailing()
+	if t.cleared && (t.barrier.Passed() || cannotCommit) {
+		*t = trial{}
+		c.report(flow.Report{Event: flow.Shared})
 	}
 }
 
-func (c *Core) exonerate(now time.Time) {
-	c.trial.cleared = true
-	c.touch(c.trial.lease)
-	c.steerTrial(now)
+// stillBlamed makes the trial's call once its blame is stored. It reports false when that call is
+// over, has had its time, or cannot be made.
+func (c *Core) stillBlamed(now time.Time, t *trial) bool {
+	b := t.batch
+	cutShort := b.step.cancelled || t.partition.state == ended
+	switch {
+	case b.state == calling:
+		return !cutShort && !c.alarm.Due(now, b.step.since.Add(trialTime))
+	case b.state != awaitingCommit:
+		if b.err == nil { // a batch of many trials is no stall
+			b.age = age{excused: now.Sub(b.Started)}
+		}
+		return false
+	case cutShort || t.partition.commitFailing():
+		c.update(b, func() { c.abandon(now, b) })
+		return false
+	case t.barrier.Passed():
+		c.update(b, func() { c.call(now, b) })
+		c.alarm.Set(now.Add(trialTime))
+	}
+	return true
 }
 
-// acquit forgets the crashes of the leases that have passed what could have caused them: the end
-// of the log, or twice the batches that a window holds. A conviction elsewhere explains them too.
-func (c *Core) acquit() {
-	c.suspects = slices.DeleteFunc(c.suspects, func(l *lease) bool {
-		if l.ended {
+// forgive clears the partitions that have passed what could have caused their crashes.
+func (c *Core) forgive() {
+	c.search.suspects = slices.DeleteFunc(c.search.suspects, func(p *partition) bool {
+		if p.state == ended {
 			return true
 		}
-		explained := c.gate.Poisons > l.convictions || l.due > l.from && c.totals.Batches-l.batches >= 2*int64(c.cfg.Window)
-		passed := explained && l.due >= l.trail.Until || l.logEnd >= 0 && l.due >= l.logEnd
-		if c.trial.lease == l || !passed {
+		wasIsolated := p.crashes.Isolated()
+		if c.search.trial.partition == p || !p.crashes.Forgive(c.progress(p)) {
 			return false
 		}
-		if l.hunted {
-			c.notify(Acquitted{l.id})
+		if wasIsolated {
+			c.notify(Forgiven{p.id})
 		}
-		l.trail = resume.CrashMarker{}
-		l.hunted = false
-		c.touch(l)
-		c.stir(l)
+		c.commits.MarkDirty(p.commit)
+		c.invalidate(p)
 		return true
 	})
 }

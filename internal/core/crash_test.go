@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/retry"
 )
 
 // crash loses all but what the broker has stored.
@@ -20,20 +21,20 @@ func (w *world) crash() {
 	*w = *next
 }
 
-func (w *world) trail(i int) resume.CrashMarker {
+func (w *world) marker(i int) resume.CrashMarker {
 	pos := w.stored[i]
-	trail, _ := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
-	return trail
+	marker, _ := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	return marker
 }
 
 // survive runs to the end of the logs, and crashes whenever a call has a deadly message.
-func (w *world) survive(deadly func(message) bool) (crashes int, dead []int64) {
+func (w *world) survive(deadly func(delivery) bool) (crashes int, dead []int64) {
 	for ; crashes < 20; crashes++ {
 		w.settleDownUnless("progress", 0, nil, func() bool {
-			return slices.ContainsFunc(w.steps, func(s *step) bool { return s.state == calling && slices.ContainsFunc(s.messages, deadly) })
-		}, func(s *step) {
+			return slices.ContainsFunc(w.steps, func(s *pending) bool { return s.kind == calling && slices.ContainsFunc(s.messages, deadly) })
+		}, func(s *pending) {
 			for _, m := range s.messages {
-				if s.state == givingUp && !slices.Contains(dead, m.offset) {
+				if s.kind == givingUp && !slices.Contains(dead, m.offset) {
 					dead = append(dead, m.offset)
 				}
 			}
@@ -53,7 +54,7 @@ func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
 		p.CanGiveUp = true
 		offset := rapid.IntRange(0, len(p.Logs[0])-1).Draw(t, "offset")
 		p.Logs[0] = p.Logs[0][:offset] + "a" + p.Logs[0][offset+1:]
-		crashes, dead := newWorld(p).survive(func(m message) bool { return m.id.ID == 0 && m.offset == int64(offset) })
+		crashes, dead := newWorld(p).survive(func(m delivery) bool { return m.id.ID == 0 && m.offset == int64(offset) })
 		require.Equal(t, []int64{int64(offset)}, dead)
 		if 2*p.Window*p.ChunkSize >= len(strings.Join(p.Logs, "")) { // or a crash may be forgiven on the way
 			require.LessOrEqual(t, crashes, p.CrashLimit+4)
@@ -63,7 +64,7 @@ func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
 
 func TestTwoDeadlyMessagesInOneBatchAreBothFound(t *testing.T) {
 	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize, c.Clamped, c.Processors, c.Window = 1, 10, true, 1, 1 })
-	crashes, dead := w.survive(func(m message) bool { return m.offset == 3 || m.offset == 6 })
+	crashes, dead := w.survive(func(m delivery) bool { return m.offset == 3 || m.offset == 6 })
 	assert.Equal(t, []int64{3, 6}, dead)
 	assert.Equal(t, 6, crashes)
 }
@@ -76,14 +77,14 @@ func TestADeadlyMessageWaitsUncalledAtTheDeadLetterLimit(t *testing.T) {
 		w.crash()
 	}
 	began := w.now
-	require.True(t, w.core.seat.GiveUp(began))
+	require.True(t, w.limiter.GiveUp(began, 1) == 1)
 	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 || w.now.Sub(began) > time.Minute }, nil)
 	require.Empty(t, w.steps)
-	assert.Equal(t, OverLimit, w.core.View(w.now).Leases[0].Held.Cause)
+	assert.Equal(t, OverLimit, w.core.View(w.now).Partitions[0].Held.Cause)
 
 	w.pass(time.Hour)
 	require.Len(t, w.steps, 1)
-	assert.Equal(t, givingUp, w.steps[0].state)
+	assert.Equal(t, givingUp, w.steps[0].kind)
 }
 
 // onTrial returns a world in which offset 0 has begun to run alone, after as many crashes as make it hunted.
@@ -92,7 +93,7 @@ func onTrial(t *testing.T) *world {
 	w.acknowledge(0)
 	w.crash()
 	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
-	require.Equal(t, resume.CrashMarker{Crashes: 2, Until: 1, Strikes: 1}, w.trail(0))
+	require.Equal(t, resume.CrashMarker{Crashes: 2, Until: 1, Strikes: 1}, w.marker(0))
 	return w
 }
 
@@ -102,25 +103,25 @@ func TestADeathLateInACallCountsAgainstNoMessage(t *testing.T) {
 	require.False(t, w.acknowledge(0))
 	w.pass(time.Millisecond)
 	w.acknowledge(0)
-	assert.Equal(t, resume.CrashMarker{Crashes: 2}, w.trail(0))
+	assert.Equal(t, resume.CrashMarker{Crashes: 2}, w.marker(0))
 }
 
 func TestADeathInARetryCountsAgainstNoMessage(t *testing.T) {
 	w := onTrial(t)
-	w.answer(0, Result{Fault: Fault{Err: errSink}}, nil)
+	w.answer(0, failed(retry.Fault{Err: errSink}), nil)
 	w.advance()
 	w.settleDownUnless("progress", 0, nil, func() bool { return w.calls(0) > 0 }, nil)
-	assert.Zero(t, w.trail(0).Strikes)
+	assert.Zero(t, w.marker(0).Strikes)
 }
 
 func TestADrainCountsAsNoCrashAndForgivesNone(t *testing.T) {
 	w := onTrial(t)
 	w.draining = true
 	w.core.Stop(w.now, time.Time{}, time.Time{})
-	w.answer(0, Result{}, nil)
+	w.answer(0, succeeded, nil)
 	w.advance()
 	w.settleDownUnless("progress", 0, nil, func() bool { return !w.draining }, nil)
-	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.trail(0))
+	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.marker(0))
 }
 
 func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
@@ -129,5 +130,5 @@ func TestCrashesAreForgivenAtTheEndOfTheLog(t *testing.T) {
 	for w.advance(); w.acknowledge(0); {
 		w.advance()
 	}
-	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.trail(0), "as if it died now")
+	assert.Equal(t, resume.CrashMarker{Crashes: 1}, w.marker(0), "as if it died now")
 }

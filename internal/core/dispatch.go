@@ -4,193 +4,251 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/buffer"
+	"github.com/kqbatch/kqbatch/internal/commit"
+	"github.com/kqbatch/kqbatch/internal/flow"
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/sched"
 )
 
-// The dispatcher shares out the processors and the window. Every step that needs
-// a processor, whether a first call, a retry or a giving up, starts in dispatch,
-// and the lease with the fewest running goes first.
+// The dispatcher hands out the processors. Every step that needs one starts here, whether it is a
+// first call, a retry or a giving up.
 type dispatcher struct {
-	resting []*Batch // waiting for their time, or for a processor
-	busy    int      // processors in use
-	stale   int      // of those, by cancelled steps
-	steps   uint64   // started so far
+	waiting   []*Batch                 // those that are waitingToRetry
+	busy      int                      // processors in use
+	cancelled int                      // of those, by cancelled steps
+	hung      map[record.Partition]int // steps that are overdue or cancelled, also of earlier ownerships
+	// One batch at a time waits for the rate limiter, so that the others go on filling, and the
+	// best claim is still the next.
+	rateLimited *Batch
 
-	rivals    int       // leases that have work
-	warmUntil time.Time // until then every lease counts as a rival: its first fetch may be on its way
-
-	// spenders counts the batches that have failed whole, and spent an attempt,
-	// since any call last succeeded. Once they are as many as may run, the sink is
-	// taken to be down, and other batches only probe it: singly, at no attempt.
-	spenders  int
-	successes uint64
-
-	warned bool // of a batch that went short
+	limits     flow.State // at the start of this turn
+	reports    []flow.Report
+	requested  choice // what the last Request was for
+	denied     bool   // a call has got no permit in this turn
+	inLine     bool   // for a permit, at the limiter
+	conditions sched.Conditions
+	admission  buffer.Admission
+	warned     bool // of a batch that went short
 }
 
-const warmUp = time.Second
+// A choice is the step with the best claim to a processor: of a batch that waits, or else of a new
+// one, which is cut from partition for a reason.
+type choice struct {
+	partition *partition
+	batch     *Batch
+	why       sched.Reason
+}
 
-func (c *Core) dispatch(now time.Time) {
-	gated := c.gated
-	c.gated = false
-	for _, b := range c.resting {
-		if c.spends(b) && len(b.giveUp) == 0 && b.first() == nil { // it is paused, and can show nothing of the sink
-			b.spentAt = 0
-			c.spenders--
+// A Request is for the shared limiter.
+type Request struct {
+	// GiveUps, if it is positive, asks how many of so many messages may be given up on. Answer with
+	// AllowGiveUps. Otherwise Call asks for a permit. Answer with StartCall, or with Denied.
+	GiveUps int
+	Call    flow.Request
+}
+
+// Reports returns what the shared limiter has yet to hear. The result is valid until the next call of any method.
+func (c *Core) Reports() []flow.Report {
+	reports := c.calls.reports
+	c.calls.reports = reports[:0]
+	return reports
+}
+
+func (c *Core) report(r flow.Report) { c.calls.reports = append(c.calls.reports, r) }
+
+// width returns the most calls that this worker could have now.
+func (c *Core) width() int { return min(c.cfg.Processors, c.calls.limits.Limit) }
+
+func (c *Core) countHung(id record.Partition, delta int) {
+	c.calls.hung[id] += delta
+	if c.calls.hung[id] == 0 {
+		delete(c.calls.hung, id)
+	}
+}
+
+func (c *Core) beginDispatch() {
+	c.calls.denied = false
+	for _, b := range c.calls.waiting {
+		if c.sched.Spends(b.spender) && !b.retry.GivingUp() && b.claimant() == nil { // it is paused
+			c.sched.Withdraw(&b.spender)
 		}
 	}
-	for c.admit(now); c.busy < c.cfg.Processors && c.step(now); {
+}
+
+func (c *Core) endDispatch() {
+	if c.calls.inLine && !c.calls.denied {
+		c.report(flow.Report{Event: flow.Withdrawn})
+	}
+	c.calls.inLine = c.calls.denied
+}
+
+// NextRequest returns what the next step needs of the shared limiter, or false if no step can start.
+func (c *Core) NextRequest(now time.Time) (Request, bool) {
+	for !c.calls.denied {
 		c.admit(now)
+		if c.calls.busy >= c.cfg.Processors {
+			break
+		}
+		next := c.choose(now)
+		c.calls.requested = next
+		b := next.batch
+		switch {
+		case b != nil && b.retry.NeedsAllowance() > 0:
+			return Request{GiveUps: b.retry.NeedsAllowance()}, true
+		case b != nil && b.retry.GivingUp():
+			c.giveUp(now, b)
+		case next.partition == nil:
+			return Request{}, false
+		case b == nil && next.partition.crashes.Isolated():
+			c.isolate(now, c.cut(now, next))
+		case c.calls.rateLimited != nil:
+			return Request{}, false
+		default:
+			return Request{Call: c.requestFor(next.partition)}, true
+		}
 	}
-	if gated && !c.gated {
-		c.seat.Withdraw()
-	}
+	return Request{}, false
 }
 
-// step starts the step that has the best claim to a processor, if any may start.
-func (c *Core) step(now time.Time) bool {
-	for _, l := range c.stirred {
-		c.countRival(l)
-	}
-	mayProbe := c.mayProbe()
-	b := c.nextResting(now, mayProbe)
-	if b != nil && len(b.giveUp) > 0 {
-		c.giveUp(now, b)
-		return true
-	}
-	l, why := c.nextFresh(now, mayProbe)
-	if b != nil && (l == nil || b.first().running <= l.running) {
-		l = b.first()
-		why = notYet
-	}
-	if l == nil {
-		return false
-	}
-	if why != notYet && l.hunted {
-		c.arrest(now, c.cut(now, l, why))
-		return true
-	}
-	pass, ok := c.askGate(now, l)
-	if !ok {
-		return false
-	}
-	if why == notYet {
-		c.unrest(b)
-		b.sideline()
+func (c *Core) requestFor(p *partition) flow.Request {
+	return flow.Request{Degraded: c.degraded(p), Hanging: c.calls.hung[p.id] > 0, Alone: p.crashes.Isolated()}
+}
+
+// Denied says that the limiter has no permit for the call that was requested.
+func (c *Core) Denied() {
+	c.calls.denied = true
+	c.alarm.Set(c.calls.limits.HoldUntil)
+}
+
+// StartCall takes the permit for the call that was requested.
+func (c *Core) StartCall(now time.Time, permit flow.Permit) {
+	b := c.calls.requested.batch
+	if b == nil {
+		b = c.cut(now, c.calls.requested)
 	} else {
-		b = c.cut(now, l, why)
+		c.dequeue(b)
+		if b.has((*partition).stopped) {
+			b.retry.Postpone(func(part int) bool { return b.parts[part].partition.stopped() })
+		}
 	}
-	c.change(b, func() { c.start(now, b, pass) })
-	return true
+	c.update(b, func() { c.start(now, b, permit) })
 }
 
-func (c *Core) countRival(l *lease) {
-	rival := !l.ended && !l.stopped() && (l.lagging && !l.leaving || len(l.inbox) > 0 || l.lanes.Len() > 0)
-	c.rivals += count(rival) - count(l.rival)
-	l.rival = rival
-}
-
-func count(yes bool) int {
-	if yes {
-		return 1
+// admit moves what there is room for from the inboxes to the lanes.
+func (c *Core) admit(now time.Time) {
+	c.refresh()
+	done := &c.calls.admission
+	c.buffer.Admit(now, done)
+	for _, s := range done.Skips {
+		c.skip(s)
 	}
-	return 0
-}
-
-func (c *Core) outage() bool { return c.spenders >= c.width() }
-
-func (c *Core) spends(b *Batch) bool { return b.spentAt == c.successes+1 }
-
-// mayProbe reports whether a call may start for a batch that is not a spender.
-func (c *Core) mayProbe() bool {
-	return !c.outage() || !slices.ContainsFunc(c.batches, func(b *Batch) bool {
-		return b.state >= limiting && b.state <= calling && !c.spends(b) && !b.overdue && !b.cancelled
-	})
-}
-
-// mayCall reports whether l is within its share of the processors. Beside rivals
-// it earns more than an equal share only by finishing calls, and leaves each of them
-// one, so that a partition that begins to hang does not take every processor that falls
-// idle for a moment. A remainder that the others may join takes nothing from them, and
-// needs to earn nothing.
-func (c *Core) mayCall(now time.Time, l *lease) bool {
-	rivals := c.rivals + count(!l.rival)
-	reach := l.reach
-	width := c.width()
-	if c.cfg.Scope == Mixed && !l.troubled() && !l.growing() && !l.lanes.look().Full {
-		reach = width
+	for _, p := range done.Partitions {
+		c.invalidate(c.byID[p.ID()])
 	}
-	switch {
-	case l.stopped():
-		return false
-	case l.hunted:
-		return c.mayTry(now, l)
-	case l.failing:
-		return l.running < max(1, width/len(c.leases))
-	case l.running < min(reach, width-(rivals-1)):
-		return true
-	case l.running*rivals >= width:
-		return false
-	}
-	return l.running*len(c.leases) < width || c.due(now, c.warmUntil)
+	c.refresh()
 }
 
-// nextResting returns the batch that should take its next step first, if any.
-func (c *Core) nextResting(now time.Time, mayProbe bool) (best *Batch) {
-	for _, b := range c.resting {
-		if !c.due(now, b.restUntil) || b.attempts == 0 && c.paused {
+// choose returns the step that should start first. Giving up goes before any call, and a retry
+// before a new batch unless its partition has more calls running.
+func (c *Core) choose(now time.Time) choice {
+	conditions := c.conditions(now)
+	mayProbe := c.mayProbe()
+	var best choice
+	for _, b := range c.calls.waiting {
+		if !c.alarm.Due(now, b.retryAt) || b.calls == 0 && c.operator.paused {
 			continue
 		}
-		if len(b.giveUp) > 0 {
-			if c.withinLimit(now, b) {
-				return b
-			}
+		if b.retry.GivingUp() {
+			return choice{batch: b}
+		}
+		p := b.claimant()
+		if p == nil || !mayProbe && !c.sched.Spends(b.spender) || !c.sched.MayCall(p.sched, conditions) {
 			continue
 		}
-		if l := b.first(); l != nil && (mayProbe || c.spends(b)) && c.mayCall(now, l) && (best == nil || l.before(best.first())) {
-			best = b
+		if best.batch == nil || p.sched.Before(best.partition.sched) {
+			best = choice{partition: p, batch: b}
+		}
+	}
+	if c.operator.paused || !mayProbe {
+		return best
+	}
+	fresh, why := c.sched.Next(conditions)
+	if fresh == nil || best.batch != nil && best.partition.sched.Running() <= fresh.Running() {
+		return best
+	}
+	return choice{partition: c.byID[fresh.ID()], why: why}
+}
+
+func (c *Core) conditions(now time.Time) *sched.Conditions {
+	conditions := &c.calls.conditions
+	*conditions = sched.Conditions{
+		Now:       now,
+		Width:     c.width(),
+		FreeSlots: c.cfg.Window - c.commits.WindowUsed(),
+		DrainOpen: !c.drain.shut && c.hasTime(now),
+		Hung:      c.calls.limits.Hung > 0,
+	}
+	conditions.HealthyFull, conditions.DegradedFull = c.buffer.Full()
+	if conditions.Hung && len(c.search.suspects) > 0 {
+		c.alarm.Set(now.Add(watchPeriod))
+	}
+	return conditions
+}
+
+// claimant returns the partition in whose name b waits for a processor, or nil if all are stopped.
+func (b *Batch) claimant() (best *partition) {
+	for p := range b.partitions {
+		if !p.stopped() && (best == nil || p.sched.Before(best.sched)) {
+			best = p
 		}
 	}
 	return best
 }
 
-// before reports whether l has the better claim to a processor.
-func (l *lease) before(other *lease) bool {
-	return l.running < other.running || l.running == other.running && l.served < other.served
-}
-
-// mayBegin reports whether l may be in one more batch, the window aside.
-func (c *Core) mayBegin(now time.Time, l *lease) bool {
-	most := c.cfg.Processors // so with one processor, no message overtakes another
-	if l.hunted {
-		most = 1
-	} else if l.failing && c.cfg.Order != resume.ByKey { // there, it may be only some keys that fail
-		most = min(most, max(2, most/len(c.leases)))
+// mayProbe reports whether a call may start for a batch that is not a spender: see sched.Outage.
+func (c *Core) mayProbe() bool {
+	probing := func(b *Batch) bool {
+		inCall := b.state >= awaitingRate && b.state <= calling
+		return inCall && !c.sched.Spends(b.spender) && !b.step.overdue && !b.step.cancelled
 	}
-	return l.active < most && (!c.outage() || l.troubles == 0) && (!l.leaving || c.hasTime(now) && !c.drain.shut && !l.hunted) && c.mayCall(now, l)
+	return !c.sched.Down(c.width()) || !slices.ContainsFunc(c.batches, probing)
 }
 
-// hasSlot reports whether l may take a slot of the window. Beside other leases,
-// the slots that it keeps for finished batches must leave some free: as many again
-// if it has a rival, and a quarter of the window if it is troubled.
-func (c *Core) hasSlot(l *lease) bool {
-	free := c.cfg.Window - len(c.window)
-	kept := l.slots - l.active
-	switch {
-	case free <= 0:
-		return false
-	case len(c.leases) == 1:
-		return true
-	case l.troubled() && free <= c.cfg.Window/4:
-		return false
-	case c.rivals > count(l.rival):
-		return kept < free
+// cut makes a batch from the chosen partition, and from those that may top it up.
+func (c *Core) cut(now time.Time, next choice) *Batch {
+	b := &Batch{Started: now}
+	seed := next.partition
+	if next.why == sched.Full && seed.state == consuming && !seed.crashes.Isolated() {
+		b.add(seed, c.buffer.Cut(now, seed.buffer))
+	} else {
+		c.cutOldest(b, next)
 	}
-	return kept < 8*free
+	if next.why == sched.BufferFull && b.Size < c.cfg.ChunkSize && !c.calls.warned {
+		c.calls.warned = true
+		c.notify(ShortBatch{b.Size, c.buffer.Bytes()})
+	}
+
+	c.track(b)
+	slot := &commit.Slot{}
+	for i, e := range b.Extents {
+		c.commits.Occupy(slot, b.parts[i].partition.commit, e.Last+1)
+	}
+	c.batches = append(c.batches, b)
+	c.count(b, +1)
+	return b
 }
 
-// jammed reports whether only a waiting message of l holds its commit back, so
-// that running it is what frees the window. The window may go one over for that.
-func (c *Core) jammed(l *lease) bool {
-	return l.frontier < l.top && l.lanes.batches == 0 && l.due == l.frontier && l.quiet() && len(c.window) <= c.cfg.Window
+func (c *Core) cutOldest(b *Batch, next choice) {
+	first, room := c.buffer.Flush(next.partition.buffer)
+	b.add(next.partition, first)
+	for other := range c.sched.TopUps(next.partition.sched, next.why, &c.calls.conditions) {
+		if room.Full {
+			break
+		}
+		p := c.byID[other.ID()]
+		if more, ok := c.buffer.TopUp(p.buffer, &room); ok {
+			b.add(p, more)
+		}
+	}
 }

@@ -4,125 +4,134 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/alarm"
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/record"
 )
 
-// A drain is how leases end, short of being lost. A stop runs what is admitted.
-// A rebalance keeps the group waiting, so it runs as little as it can. Neither
-// waits for a sink that is down. The leaving leases are released together.
+// A drain is how partitions end, short of being lost. A stop runs what is admitted. A rebalance
+// keeps the group waiting, so it runs as little as it can. Neither waits for a sink that is down.
+// The draining partitions are released together.
 type drain struct {
 	begun bool
 	since time.Time
-	// The work is cancelled at cutoff, and the last commit is waited for until
-	// deadline. Zero is never.
+	// The work is cancelled at cutoff, and the last commit is waited for until deadline. Zero is never.
 	cutoff, deadline time.Time
 	timedOut         bool
 	cancelled        int // batches that were running at the cutoff
-	// shut says that the leaving leases get no more calls, because those would have to wait.
-	shut    bool
-	limited time.Duration // the time that it has given the limiter
+	// shut says that the draining partitions get no more calls, because those would have to wait.
+	shut       bool
+	rateWaited time.Duration // the time that it has given the rate limiter
 }
+
+// ratePatience is all the time that a drain gives the rate limiter, which may well have room to spare.
+const ratePatience = 100 * time.Millisecond
 
 // waitsFor returns when the drain began to wait for b's present step.
 func (d *drain) waitsFor(b *Batch) time.Time {
-	if b.since.After(d.since) {
-		return b.since
+	if b.step.since.After(d.since) {
+		return b.step.since
 	}
 	return d.since
 }
 
-// Released says that a drain, or a loss, has ended leases. No commit follows for them.
+// patienceEnds returns when the drain stops waiting for the rate limiter to agree to b's call.
+func (d *drain) patienceEnds(b *Batch) time.Time {
+	return d.waitsFor(b).Add(ratePatience - d.rateWaited)
+}
+
+func (d *drain) expired(now time.Time) bool { return !d.deadline.IsZero() && !now.Before(d.deadline) }
+
+// Released says that a drain, or a loss, has ended partitions. No commit follows for them.
 type Released struct {
 	Partitions []record.Partition
 	Lost       bool
 	Cancelled  int // batches that were running when the time was up
-	// Uncommitted counts the leases with settled messages that are not committed
-	// or, after a loss, with any that were dispatched.
+	// Uncommitted counts the partitions with settled messages that are not committed or, after a
+	// loss, with any that were dispatched.
 	Uncommitted int
 	CommitErr   error // one of the causes
 	Late        bool  // the drain's time was up
 }
 
-// Stop drains every lease. It may be called again with earlier times.
-func (c *Core) Stop(now, cutoff, deadline time.Time) { c.leave(now, c.leases, cutoff, deadline) }
+// Stop drains every partition. It may be called again with earlier times.
+func (c *Core) Stop(now, cutoff, deadline time.Time) {
+	c.beginDrain(now, c.partitions, cutoff, deadline)
+}
 
-// Revoke drains the leases of partitions that the group is waiting for.
-func (c *Core) Revoke(now time.Time, partitions []record.Partition) {
-	var leases []*lease
-	for _, id := range partitions {
-		if l := c.byID[id]; l != nil {
-			// A message that waits below a dispatched one still runs, or the commit
-			// would stop at it and the next owner would repeat what has finished.
-			c.dropWaiting(l, l.top)
-			leases = append(leases, l)
+// Revoke drains the partitions that the group is waiting for.
+func (c *Core) Revoke(now time.Time, ids []record.Partition) {
+	var partitions []*partition
+	for _, id := range ids {
+		if p := c.byID[id]; p != nil {
+			// A message that waits below a dispatched one still runs. Otherwise the commit would
+			// stop at it, and the next owner would repeat what has finished.
+			c.buffer.DropWaiting(p.buffer, p.buffer.CutEnd())
+			c.invalidate(p)
+			partitions = append(partitions, p)
 		}
 	}
 	cutoff := now.Add(c.cfg.DrainTimeout)
-	c.leave(now, leases, cutoff, cutoff.Add(c.cfg.CommitGrace))
+	c.beginDrain(now, partitions, cutoff, cutoff.Add(c.cfg.CommitGrace))
 }
 
-func (c *Core) leave(now time.Time, leases []*lease, cutoff, deadline time.Time) {
+func (c *Core) beginDrain(now time.Time, partitions []*partition, cutoff, deadline time.Time) {
 	d := &c.drain
 	if !d.begun {
+		d.begun = true
 		d.since = now
-		c.reassert(now)
+		c.commits.Resend(now)
 	}
-	d.begun = true
-	d.cutoff = earliest(d.cutoff, cutoff)
-	d.deadline = earliest(d.deadline, deadline)
-	for _, l := range leases {
-		if !l.leaving {
-			l.leaving = true
-			c.dropInbox(l)
-			c.closeStream(l)
-			c.stir(l)
+	d.cutoff = alarm.Earliest(d.cutoff, cutoff)
+	d.deadline = alarm.Earliest(d.deadline, deadline)
+	for _, p := range partitions {
+		if p.state == consuming {
+			p.state = draining
+			p.commit.Drain()
+			c.buffer.CloseStream(p.buffer)
+			c.invalidate(p)
 		}
 	}
 }
 
-// Lose ends every lease at once: the partitions may have another owner.
+// Lose ends every partition at once: they may have another owner.
 func (c *Core) Lose() {
-	for _, l := range c.leases {
-		l.leaving = true
+	for _, p := range c.partitions {
+		p.state = draining
 	}
 	c.cancelLeaving()
-	c.release(true, func(l *lease) bool { return l.slots > 0 })
+	c.release(true, func(p *partition) bool { return p.commit.Slots() > 0 })
 }
 
-func (b *Batch) leaving() bool {
-	return slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && (p.lease.leaving || p.lease.ended) })
-}
+// leaving reports whether b has unsettled messages of a partition that is draining or has ended.
+func (b *Batch) leaving() bool { return b.has(func(p *partition) bool { return p.state != consuming }) }
 
-// cancelLeaving cuts short the steps that have messages of leaving leases, and
-// returns their number.
-func (c *Core) cancelLeaving() (n int) {
+// cancelLeaving cuts short the steps of such batches, and returns how many of them were in user code.
+func (c *Core) cancelLeaving() (running int) {
 	for _, b := range c.batches {
-		if b.hasProcessor() && !b.cancelled && b.leaving() {
-			n += count(b.state >= calling)
-			c.cancel(b)
+		if !b.hasProcessor() || b.step.cancelled || !b.leaving() {
+			continue
 		}
+		if b.state >= calling {
+			running++
+		}
+		c.cancel(b)
 	}
-	return n
-}
-
-func (c *Core) cancel(b *Batch) {
-	c.setAside(b)
-	c.seat.Hang(&b.pass)
-	c.change(b, func() { b.cancelled = true })
-	c.ready.Cancels = append(c.ready.Cancels, b)
+	return running
 }
 
 // hasTime reports whether a call that starts now is likely to end before the cutoff.
 func (c *Core) hasTime(now time.Time) bool {
-	return c.drain.cutoff.IsZero() || now.Add(c.pace.high()).Before(c.drain.cutoff)
+	return c.drain.cutoff.IsZero() || now.Add(c.watcher.pace.high()).Before(c.drain.cutoff)
 }
 
+// steerDrain cuts short what the drain cannot wait for.
 func (c *Core) steerDrain(now time.Time) {
 	d := &c.drain
 	if !d.begun {
 		return
 	}
-	if !d.cutoff.IsZero() && c.due(now, d.cutoff) {
+	if !d.cutoff.IsZero() && c.alarm.Due(now, d.cutoff) {
 		n := c.cancelLeaving()
 		d.timedOut = true
 		d.cancelled += n
@@ -130,10 +139,13 @@ func (c *Core) steerDrain(now time.Time) {
 			c.notify(DrainTimedOut{n})
 		}
 	}
-	b := c.limiting
-	d.shut = d.shut || c.gate.Halted || !c.gate.HoldUntil.IsZero() || b != nil && c.due(now, d.waitsFor(b).Add(limiterPatience-d.limited))
-	if d.shut && b != nil && !b.cancelled && b.leaving() {
-		c.cancel(b)
+	waiter := c.calls.rateLimited
+	held := c.calls.limits.Halted || !c.calls.limits.HoldUntil.IsZero()
+	if held || waiter != nil && !now.Before(d.patienceEnds(waiter)) {
+		d.shut = true
+	}
+	if d.shut && waiter != nil && !waiter.step.cancelled && waiter.leaving() {
+		c.cancel(waiter)
 	}
 	c.pruneIdle()
 }
@@ -141,93 +153,129 @@ func (c *Core) steerDrain(now time.Time) {
 // pruneIdle prunes the batches that have no processor.
 func (c *Core) pruneIdle() {
 	for _, b := range slices.Clone(c.batches) {
-		if b.hasProcessor() {
+		if b.hasProcessor() || !b.leaving() {
 			continue
 		}
-		c.change(b, func() {
+		c.update(b, func() {
 			c.prune(b)
-			if len(b.pieces)+len(b.giveUp) == 0 {
-				c.unrest(b)
+			if b.retry.Done() {
+				c.dequeue(b)
 				c.conclude(b)
 			}
 		})
 	}
 }
 
-// prune drops the messages that b, between two steps, will not see through: those
-// of ended leases, and those of leaving ones if it would have to wait. They stay
-// holds, so no commit passes them.
+// prune drops the messages that b, between two steps, will not see through: those of partitions
+// that have ended, and those of draining ones if b would have to wait. They are never acknowledged,
+// so no commit passes them, and the next owner delivers them again.
 func (c *Core) prune(b *Batch) {
-	waits := b.pause() > 0 || b.cancelled || c.drain.timedOut || c.drain.shut && len(b.giveUp) == 0 || b.attempts == 0 && c.paused
-	waits = waits || slices.ContainsFunc(b.giveUp, func(it item) bool { return it.block.lease.leaving && !it.Permanent })
-	gone := func(l *lease) bool { return l.ended || l.leaving && (waits || l.stopped() || l.hunted) }
-	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && gone(p.lease) }) || len(b.pieces)+len(b.giveUp) == 0 {
+	if b.retry == nil || b.retry.Done() || !b.leaving() {
 		return
 	}
-	c.setAside(b)
-	var last *lease
-	drop := func(it item) bool {
-		l := it.block.lease
-		if !gone(l) {
-			return false
-		}
-		c.detach(b, it.Run)
-		if l != last { // later work would only be repeated, and its lanes must not run on
-			c.dropUndispatched(l)
-		}
-		last = l
-		b.cutShort = true
-		return true
+	waits := c.wouldWait(b)
+	dropped := b.retry.Drop(func(part int) bool {
+		p := b.parts[part].partition
+		return p.state == ended || p.state == draining && (waits || p.stopped() || p.crashes.Isolated())
+	})
+	if len(dropped) == 0 {
+		return
 	}
-	b.giveUp = slices.DeleteFunc(b.giveUp, drop)
-	for i, piece := range b.pieces {
-		b.pieces[i] = slices.DeleteFunc(piece, drop)
+	b.cutShort = true
+	c.tracker.SetAside(b.offsets)
+	runs := make([][]buffer.Run, len(b.parts))
+	for _, index := range dropped {
+		m := b.messages[index]
+		runs[m.part] = append(runs[m.part], m.Run)
 	}
-	b.pieces = slices.DeleteFunc(b.pieces, func(piece []item) bool { return len(piece) == 0 })
+	for i := range b.parts {
+		if part := &b.parts[i]; len(runs[i]) > 0 {
+			c.buffer.Release(&part.Part, runs[i])
+			c.dropUndispatched(part.partition) // later work would only be repeated, and its lanes must not run on
+		}
+	}
 }
 
-// finishDrain releases the leaving leases once nothing more can be done for them.
+// wouldWait reports whether b's next step is one that a drain does not make.
+func (c *Core) wouldWait(b *Batch) bool {
+	for f := range b.retry.Failures {
+		if !f.Permanent && b.parts[f.Partition].partition.state == draining { // the next owner tries again
+			return true
+		}
+	}
+	switch {
+	case b.retry.Pause() > 0, b.step.cancelled, c.drain.timedOut:
+		return true
+	case c.drain.shut && !b.retry.GivingUp():
+		return true
+	}
+	return b.calls == 0 && c.operator.paused
+}
+
+func (c *Core) dropUndispatched(p *partition) {
+	c.buffer.DropUncut(p.buffer)
+	c.invalidate(p)
+}
+
+// finishDrain releases the draining partitions once nothing more can be done for them.
 func (c *Core) finishDrain(now time.Time) {
 	d := &c.drain
 	if !d.begun {
 		return
 	}
-	if b := c.limiting; b != nil && !d.shut {
-		c.wakeAt(d.waitsFor(b).Add(limiterPatience - d.limited))
+	if waiter := c.calls.rateLimited; waiter != nil && !d.shut {
+		c.alarm.Set(d.patienceEnds(waiter))
 	}
-	// A lease that waits for a processor or a slot may get one from a step or a
-	// commit that is under way. Cancelled calls may never give theirs back.
-	underWay := c.busy > c.stale || c.gated || slices.ContainsFunc(c.leases, func(l *lease) bool { return !l.quiet() && !l.forsaken })
-	working := false
+	mayRun := c.drainMayRun(now)
+	working := slices.ContainsFunc(c.batches, func(b *Batch) bool { return !b.step.cancelled && b.leaving() })
 	committing := false
-	for _, l := range c.leases {
-		if !l.leaving {
+	for _, p := range c.partitions {
+		if p.state != draining {
 			continue
 		}
-		if l.lanes.Len() > 0 && (!underWay || l.active == 0 && l.lanes.look().Count == 0 || c.paused || l.stopped() || l.hunted || d.timedOut || d.shut || !c.hasTime(now)) {
-			c.dropUndispatched(l)
+		if p.buffer.Waiting() > 0 && (!mayRun || p.blockedInDrain()) {
+			c.dropUndispatched(p)
 		}
-		working = working || l.lanes.Len() > 0
-		committing = committing || !l.quiet() && !l.forsaken
+		working = working || p.buffer.Waiting() > 0
+		committing = committing || p.commit.Pending()
 	}
-	working = working || slices.ContainsFunc(c.batches, func(b *Batch) bool { return !b.cancelled && b.leaving() })
-	if !working && c.closeTrails() {
+	if !working && c.markCleanEnd() {
 		committing = true
-		c.wakeAt(now)
+		c.alarm.Set(now)
 	}
-	if !working && !committing || !d.deadline.IsZero() && c.due(now, d.deadline) {
-		c.release(false, func(l *lease) bool { return !l.quiet() })
+	done := !working && !committing
+	if done || !d.deadline.IsZero() && c.alarm.Due(now, d.deadline) {
+		c.release(false, func(p *partition) bool { return !p.commit.Idle() })
 	}
 }
 
-func (c *Core) release(lost bool, uncommitted func(*lease) bool) {
+// drainMayRun reports whether a message that waits for a processor or a slot may yet get one, from
+// a step or a commit that is under way. Cancelled calls may never give theirs back.
+func (c *Core) drainMayRun(now time.Time) bool {
+	if c.operator.paused || c.drain.timedOut || c.drain.shut || !c.hasTime(now) {
+		return false
+	}
+	committing := func(p *partition) bool { return p.commit.Pending() }
+	return c.calls.busy > c.calls.cancelled || c.calls.denied || slices.ContainsFunc(c.partitions, committing)
+}
+
+// blockedInDrain reports whether p's waiting messages cannot run, whatever room there is.
+func (p *partition) blockedInDrain() bool {
+	offer, _ := p.buffer.Offer()
+	behindAnEarlierOwner := offer.Count == 0 && p.sched.Active() == 0
+	return behindAnEarlierOwner || p.stopped() || p.crashes.Isolated()
+}
+
+func (c *Core) release(lost bool, uncommitted func(*partition) bool) {
 	r := &Released{Lost: lost, Cancelled: c.drain.cancelled, Late: c.drain.timedOut}
-	leaving := slices.DeleteFunc(slices.Clone(c.leases), func(l *lease) bool { return !l.leaving })
-	for _, l := range leaving {
-		r.Partitions = append(r.Partitions, l.id)
-		r.Uncommitted += count(uncommitted(l))
-		if l.commitFault.Err != nil {
-			r.CommitErr = l.commitFault.Err
+	leaving := slices.DeleteFunc(slices.Clone(c.partitions), func(p *partition) bool { return p.state != draining })
+	for _, p := range leaving {
+		r.Partitions = append(r.Partitions, p.id)
+		if uncommitted(p) {
+			r.Uncommitted++
+		}
+		if p.commitFailing() {
+			r.CommitErr = p.commit.Fault().Err
 		}
 	}
 	c.drain = drain{}

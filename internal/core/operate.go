@@ -4,31 +4,82 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// The operator's part of the state: which partitions are paused, and which are being moved.
+// The operator's part of the state: pauses, seeks, and where to stop.
 type operator struct {
-	paused    bool // no new batch of any partition
-	suspended func(record.Partition) bool
-	seeks     []*Seek
+	paused           bool // no new batch of any partition starts
+	pausedPartitions func(record.Partition) bool
+	seeks            []*Seek
+
+	ends        map[record.Partition]int64 // nil unless the worker is to stop at them
+	shortOfEnds []*partition               // and some that have got there since
 }
 
-// A Seek moves a partition. Its lease starts no call, and when the running ones have ended
-// it is replaced by one that is pinned at the new position.
+// SetPaused stops or resumes the start of new batches.
+func (c *Core) SetPaused(paused bool) { c.operator.paused = paused }
+
+// PausePartitions says for which partitions no call starts, not even a retry, from now on.
+func (c *Core) PausePartitions(paused func(record.Partition) bool) {
+	c.operator.pausedPartitions = paused
+	for _, p := range c.partitions {
+		p.paused = paused(p.id)
+		if p.paused {
+			c.rewind(p)
+		}
+		c.invalidate(p)
+	}
+}
+
+func (o *operator) isPaused(id record.Partition) bool {
+	return o.pausedPartitions != nil && o.pausedPartitions(id)
+}
+
+// SetEnds has each partition read only below its end, and one that has none not at all. Call it before Open.
+func (c *Core) SetEnds(ends map[record.Partition]int64) { c.operator.ends = ends }
+
+func (o *operator) stopAt(id record.Partition) int64 {
+	if o.ends == nil {
+		return buffer.NoEnd
+	}
+	return o.ends[id]
+}
+
+func (o *operator) awaitEnd(p *partition) {
+	if o.ends != nil {
+		o.shortOfEnds = append(o.shortOfEnds, p)
+	}
+}
+
+// atEnds reports whether the worker has nothing left to do but commit.
+func (o *operator) atEnds() bool {
+	for len(o.shortOfEnds) > 0 {
+		p := o.shortOfEnds[0]
+		if p.state != ended && p.offsets.Watermark() < p.buffer.StopAt() {
+			return false
+		}
+		o.shortOfEnds = o.shortOfEnds[1:]
+	}
+	return o.ends != nil
+}
+
+// A Seek moves a partition. That starts no call, and when the running ones have ended it is
+// replaced by one that commits the new position before it delivers anything.
 type Seek struct {
 	SeekResult // once it is in Ready.Sought
 
-	lease     *lease
+	partition *partition
 	direction Direction
 	cutoff    time.Time // of the running calls
-	moved     bool      // lease is the new one
+	moved     bool      // partition is the new one
 }
 
 // A SeekResult is how a seek has ended.
 type SeekResult struct {
-	// Stored says that the broker has acknowledged Offset. Otherwise the lease has ended
+	// Stored says that the broker has acknowledged Offset. Otherwise the partition has ended
 	// first, or a later seek has taken over.
 	Stored bool
 	Offset int64
@@ -44,65 +95,38 @@ const (
 	Forwards
 )
 
-// SetPaused stops or resumes the start of new batches.
-func (c *Core) SetPaused(paused bool) { c.paused = paused }
-
-// Suspend says for which partitions no call starts, not even a retry, from now on.
-func (c *Core) Suspend(suspended func(record.Partition) bool) {
-	c.suspended = suspended
-	for _, l := range c.leases {
-		l.suspended = suspended(l.id)
-		if l.suspended {
-			c.rewind(l)
-		}
-		c.stir(l)
-	}
-}
-
-// stopped reports whether no call may start with a message of l.
-func (l *lease) stopped() bool { return l.suspended || l.seeking }
-
-// sideline moves the messages of stopped leases behind all the others of a resting batch.
-// Each lease's messages keep their order.
-func (b *Batch) sideline() {
-	if !slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease.stopped() }) {
-		return
-	}
-	b.pieces = slices.Concat(divide(b.pieces, (*lease).stopped))
-}
-
-// Seek begins to move a partition to an offset. It returns nil unless the partition has
-// a lease that is not being drained.
+// Seek begins to move a partition to an offset. It returns nil unless the worker is consuming that partition.
 func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction Direction) *Seek {
-	l := c.byID[id]
-	if l == nil || l.leaving {
+	p := c.byID[id]
+	if p == nil || p.state != consuming {
 		return nil
 	}
-	if !l.seeking && !l.pinning && l.needsNoSeek(offset, direction) {
-		s := &Seek{SeekResult: SeekResult{Stored: true, Offset: l.committed}, lease: l}
+	if !p.seeking && p.barrier.Passed() && p.needsNoSeek(offset, direction) {
+		s := &Seek{SeekResult: SeekResult{Stored: true, Offset: p.commit.Committed()}, partition: p}
 		c.ready.Sought = append(c.ready.Sought, s)
 		return s
 	}
-	c.endSeeks(func(s *Seek) bool { return s.lease == l })
-	s := &Seek{SeekResult: SeekResult{Offset: offset}, lease: l, direction: direction, cutoff: now.Add(c.cfg.DrainTimeout)}
-	l.seeking = true
-	c.seeks = append(c.seeks, s)
-	c.stir(l)
+	c.endSeeks(func(s *Seek) bool { return s.partition == p })
+	s := &Seek{SeekResult: SeekResult{Offset: offset}, partition: p, direction: direction, cutoff: now.Add(c.cfg.DrainTimeout)}
+	c.operator.seeks = append(c.operator.seeks, s)
+	p.seeking = true
+	c.invalidate(p)
 	return s
 }
 
-// needsNoSeek reports whether l is past a skip to offset, or has yet to deliver all that a replay from there would.
-func (l *lease) needsNoSeek(offset int64, direction Direction) bool {
+// needsNoSeek reports whether p is past a skip to offset, or has yet to deliver all that a replay from there would.
+func (p *partition) needsNoSeek(offset int64, direction Direction) bool {
 	if direction == Forwards {
-		return offset <= l.committed
+		return offset <= p.commit.Committed()
 	}
-	skipsSome := l.finished != nil && len(l.finished.inherited)+len(l.finished.settled) > 0
-	return direction == Backwards && offset >= max(l.top, l.frontier) && !skipsSome
+	skipsSome := p.finished != nil && !p.finished.Empty()
+	undelivered := max(p.buffer.CutEnd(), p.offsets.NextToDispatch())
+	return direction == Backwards && offset >= undelivered && !skipsSome
 }
 
-func (c *Core) endSeeks(over func(*Seek) bool) {
-	c.seeks = slices.DeleteFunc(c.seeks, func(s *Seek) bool {
-		if !over(s) {
+func (c *Core) endSeeks(isOver func(*Seek) bool) {
+	c.operator.seeks = slices.DeleteFunc(c.operator.seeks, func(s *Seek) bool {
+		if !isOver(s) {
 			return false
 		}
 		c.ready.Sought = append(c.ready.Sought, s)
@@ -112,39 +136,49 @@ func (c *Core) endSeeks(over func(*Seek) bool) {
 
 func (c *Core) steerSeeks(now time.Time) {
 	c.endSeeks(func(s *Seek) bool {
-		l := s.lease
+		p := s.partition
 		switch {
 		case s.moved:
-			s.Stored = !l.pinning
-			return s.Stored || l.ended
-		case l.ended || l.leaving:
+			s.Stored = p.barrier.Passed()
+			return s.Stored || p.state == ended
+		case p.state != consuming:
 			return true
 		}
-		late := l.running > 0 && c.due(now, s.cutoff)
-		for _, b := range c.batches {
-			if b.hasProcessor() && !b.cancelled && (late || b.state < calling) && slices.ContainsFunc(b.parts, func(p part) bool { return p.live() && p.lease == l }) {
-				c.cancel(b)
-			}
+		if c.awaitCalls(now, s) {
+			c.move(now, s)
 		}
-		if l.running > 0 && !late {
-			return false
-		}
-		c.move(now, s)
 		return false
 	})
 }
 
-// move replaces the lease of a seek whose calls have ended.
+// awaitCalls reports whether the calls of a seek's partition have ended, or have had their time.
+// It cancels those, and the ones that have yet to begin.
+func (c *Core) awaitCalls(now time.Time, s *Seek) bool {
+	p := s.partition
+	if p.sched.Running() == 0 {
+		return true
+	}
+	late := c.alarm.Due(now, s.cutoff)
+	for _, b := range c.batches {
+		cancellable := b.hasProcessor() && !b.step.cancelled && (late || b.state < calling)
+		if cancellable && b.has(func(other *partition) bool { return other == p }) {
+			c.cancel(b)
+		}
+	}
+	return late
+}
+
+// move replaces the partition of a seek whose calls have ended.
 func (c *Core) move(now time.Time, s *Seek) {
-	l := s.lease
-	c.absorb()
-	pos := source.Position{Partition: l.id, TopicID: l.topicID, Offset: s.Offset, Epoch: record.NoEpoch}
-	wrongWay := s.direction == Backwards && s.Offset > l.due || s.direction == Forwards && s.Offset < l.due
-	if wrongWay {
-		pos.Offset = l.due
-		pos.Epoch = l.epochs.Before(l.due)
+	c.collectReleased()
+	p := s.partition
+	watermark := p.offsets.Watermark()
+	pos := p.buffer.Position(watermark)
+	wrongWay := s.direction == Backwards && s.Offset > watermark || s.direction == Forwards && s.Offset < watermark
+	if !wrongWay {
+		pos = source.Position{Partition: p.id, TopicID: pos.TopicID, Offset: s.Offset, Epoch: record.NoEpoch}
 	}
 	s.Offset = pos.Offset
-	s.lease = c.replace(now, l, pos)
+	s.partition = c.replace(now, p, pos)
 	s.moved = true
 }

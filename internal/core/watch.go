@@ -1,11 +1,9 @@
 package core
 
 import (
-	"slices"
 	"time"
 
-	"github.com/kqbatch/kqbatch/internal/record"
-	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/internal/alarm"
 )
 
 const (
@@ -18,62 +16,11 @@ const (
 	fullWindowAge = 5 * time.Second
 )
 
-// A Notice is something that an operator should hear of.
-type Notice interface{ notice() }
-
-type (
-	// IgnoredMetadata says that the ranges stored with a commit will not be skipped.
-	IgnoredMetadata struct {
-		Partition record.Partition
-		Offset    int64
-		Why       error
-	}
-	// MetadataLimited says that the broker has refused a commit's metadata, which is now kept to Limit bytes.
-	MetadataLimited struct{ Limit int }
-	// ShortBatch is the first batch that a bound of the buffer cut before its time.
-	ShortBatch struct{ Size, BufferedBytes int }
-	// Stalled is the oldest batch, once it has held the commit back for too long.
-	Stalled struct {
-		BatchView
-		WindowUsed int
-	}
-	// StallEnded says that a batch that was Stalled is over.
-	StallEnded struct{ Extents []Extent }
-	// DrainTimedOut counts the batches that were cancelled at a drain's cutoff.
-	DrainTimedOut struct{ Batches int }
-	// Moving says that a partition that was announced as Held is no longer.
-	Moving struct{ Partition record.Partition }
-	// Held describes a partition whose commit is not moving.
-	Held struct {
-		Partition record.Partition
-		Offset    int64
-		Since     time.Time
-		Cause     Cause
-		Err       error
-	}
-)
-
-func (IgnoredMetadata) notice() {}
-func (MetadataLimited) notice() {}
-func (ShortBatch) notice()      {}
-func (Stalled) notice()         {}
-func (StallEnded) notice()      {}
-func (DrainTimedOut) notice()   {}
-func (Moving) notice()          {}
-func (Held) notice()            {}
-
-// A Cause is why a partition is held. Its values are public.
-type Cause string
-
-// The causes that the core can see.
-const (
-	Retrying     Cause = "retrying"
-	NoHandler    Cause = "no_handler"
-	SlowCall     Cause = "slow_call"
-	DeadLetters  Cause = "dead_letters"
-	OverLimit    Cause = "dead_letter_limit"
-	CommitFailed Cause = "commit_failed"
-)
+// The watcher looks at the batches that have grown old.
+type watcher struct {
+	next time.Time
+	pace pace
+}
 
 // A pace is the smoothed time of the calls that succeed, as TCP has its round trip.
 type pace struct{ mean, deviation time.Duration }
@@ -89,128 +36,82 @@ func (p *pace) observe(d time.Duration) {
 // high is a time within which most calls end.
 func (p *pace) high() time.Duration { return p.mean + 2*p.deviation }
 
-// watch looks at the batches that have grown old.
 func (c *Core) watch(now time.Time) {
-	if now.Before(c.watchAt) {
+	if now.Before(c.watcher.next) {
 		return
 	}
-	c.watchAt = now.Add(watchPeriod)
+	c.watcher.next = now.Add(watchPeriod)
+	overdueAge := max(asideAge, 4*c.watcher.pace.mean)
 	for _, b := range c.batches {
 		if now.Sub(b.Started) < asideAge {
 			break
 		}
 		if !c.cfg.Clamped {
-			c.setAside(b)
+			c.tracker.SetAside(b.offsets)
 		}
-		if (b.state == calling || b.state == givingUp) && !b.overdue && now.Sub(b.since) >= max(asideAge, 4*c.pace.mean) {
-			c.seat.Hang(&b.pass)
-			c.change(b, func() { b.overdue = true })
+		inUserCode := b.state == calling || b.state == givingUp
+		if inUserCode && !b.step.overdue && now.Sub(b.step.since) >= overdueAge {
+			c.reportHung(b)
+			c.update(b, func() { b.step.overdue = true })
 		}
 	}
-	c.eachHeld(now, func(l *lease, h Held) {
-		if !l.announced && now.Sub(h.Since) >= heldAge {
-			l.announced = true
+	c.eachHeld(now, func(p *partition, h Held) {
+		if !p.announced && now.Sub(h.Since) >= heldAge {
+			p.announced = true
 			c.notify(h)
 		}
 	})
+	c.announceStall(now)
+}
+
+func (c *Core) announceMoving(p *partition) {
+	if p.announced && p.state == consuming {
+		c.notify(Moving{p.id})
+	}
+	p.announced = false
+}
+
+func (c *Core) announceStall(now time.Time) {
 	if len(c.batches) == 0 {
 		return
 	}
-	b := c.batches[0]
+	oldest := c.batches[0]
+	used := c.commits.WindowUsed()
 	patience := c.cfg.StallTimeout
-	if c.cfg.Window > 1 && len(c.window) >= c.cfg.Window {
+	if c.cfg.Window > 1 && used >= c.cfg.Window {
 		patience = min(patience, fullWindowAge)
 	}
-	if !b.stalled && b.worked(now) >= patience {
-		b.stalled = true
-		c.notify(Stalled{b.view(), len(c.window)})
+	if !oldest.stalled && oldest.worked(now) >= patience {
+		oldest.stalled = true
+		c.notify(Stalled{oldest.view(), used})
 	}
 }
 
-// eachHeld yields the reasons for which live leases are held, the oldest batch first.
-func (c *Core) eachHeld(now time.Time, yield func(*lease, Held)) {
-	for _, b := range c.batches {
-		cause := Retrying
-		switch {
-		case b.refusals > 0:
-			cause = DeadLetters
-		case b.overLimit:
-			cause = OverLimit
-		case b.overdue && now.Sub(b.since) >= heldAge:
-			cause = SlowCall
-		case b.err == nil || now.Sub(b.Started) < asideAge:
-			continue
-		}
-		for _, p := range b.parts {
-			l := p.lease
-			if !p.live() || l.ended || l.suspended && cause != SlowCall {
-				continue
-			}
-			held := Held{l.id, l.due, b.Started, cause, b.err}
-			if cause == Retrying && p.unhandled != nil {
-				held.Cause = NoHandler
-				held.Err = p.unhandled
-			}
-			yield(l, held)
-		}
+// An age is how long a batch has been at work, without the time for which the user's own settings
+// have kept it waiting.
+type age struct {
+	excused      time.Duration
+	excusedSince time.Time // zero while its clock runs
+}
+
+func (a *age) excuse(now time.Time, waiting bool) {
+	if !a.excusedSince.IsZero() {
+		a.excused += now.Sub(a.excusedSince)
 	}
-	for _, l := range c.leases {
-		if fault := l.commitFault; fault.Err != nil {
-			yield(l, Held{l.id, l.committed, fault.Since, CommitFailed, fault.Err})
-		}
+	a.excusedSince = time.Time{}
+	if waiting {
+		a.excusedSince = now
 	}
 }
 
-// A View is a copy of what the core knows.
-type View struct {
-	Totals
-	Paused            bool
-	Running           int // batches, with those that wait to retry
-	WindowUsed, Bytes int
-	Oldest            *BatchView
-	Stalled           *BatchView  // the oldest that has been at work for StallTimeout
-	OverLimit         *BatchView  // the oldest that the dead-letter limit holds
-	Leases            []LeaseView // by topic and partition
+func (b *Batch) worked(now time.Time) time.Duration {
+	return alarm.Earliest(b.age.excusedSince, now).Sub(b.Started) - b.age.excused
 }
 
-// A BatchView describes a batch that is not over.
-type BatchView struct {
-	*Batch
-	Attempts  int
-	Cancelled bool
-	Err       error
-}
-
-// A LeaseView describes a live lease.
-type LeaseView struct {
-	Partition record.Partition
-	Committed int64
-	Suspended bool
-	Held      *Held
-	Commit    source.Fault
-}
-
-func (b *Batch) view() BatchView { return BatchView{b, b.attempts, b.cancelled, b.err} }
-
-// View changes nothing.
-func (c *Core) View(now time.Time) View {
-	v := View{Totals: c.totals, Paused: c.paused, Running: len(c.batches), WindowUsed: len(c.window), Bytes: c.bytes}
-	oldest := func(chosen func(*Batch) bool) *BatchView {
-		if i := slices.IndexFunc(c.batches, chosen); i >= 0 {
-			return new(c.batches[i].view())
-		}
-		return nil
+// excuseWaiting stops the clocks of the batches that only a pause or the rate limiter keeps from their calls.
+func (c *Core) excuseWaiting(now time.Time) {
+	for _, b := range c.calls.waiting {
+		behindLimiter := c.calls.rateLimited != nil && !now.Before(b.retryAt)
+		b.age.excuse(now, behindLimiter || b.claimant() == nil)
 	}
-	v.Oldest = oldest(func(*Batch) bool { return true })
-	v.Stalled = oldest(func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout })
-	v.OverLimit = oldest(func(b *Batch) bool { return b.overLimit })
-	for _, l := range c.leases {
-		v.Leases = append(v.Leases, LeaseView{Partition: l.id, Committed: l.committed, Suspended: l.suspended, Commit: l.commitFault})
-	}
-	c.eachHeld(now, func(l *lease, h Held) {
-		if i, _ := slices.BinarySearchFunc(c.leases, l, byPartition); v.Leases[i].Held == nil {
-			v.Leases[i].Held = &h
-		}
-	})
-	return v
 }

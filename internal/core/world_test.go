@@ -8,9 +8,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
+	"github.com/kqbatch/kqbatch/internal/retry"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
@@ -30,18 +32,18 @@ type plan struct {
 	Renews  bool // each start position, as if it were an old commit
 }
 
-// A tenure is the naive model of a lease: one flag for each offset.
+// A tenure is the naive model of one ownership of a partition: one flag for each offset.
 type tenure struct {
 	id             record.Partition
 	log            string
 	settled, begun []bool
 	live           bool
-	demand         source.FetchCredit
+	credit         source.FetchCredit
 	sent, next     int64
 	committed      int64
 }
 
-type message struct {
+type delivery struct {
 	*tenure
 	offset int64
 }
@@ -51,11 +53,11 @@ type lane struct {
 	key byte
 }
 
-// A step is an effect that has not been answered.
-type step struct {
+// A pending is an effect that has not been answered.
+type pending struct {
 	batch     *Batch
-	state     state
-	messages  []message
+	kind      batchState
+	messages  []delivery
 	cancelled bool
 }
 
@@ -63,10 +65,12 @@ type step struct {
 type world struct {
 	plan
 	core      *Core
+	limiter   *flow.Client
+	blocks    map[*record.Block]*tenure // that are not freed
 	now       time.Time
 	stored    []source.Position
 	tenures   []*tenure // the latest of each partition
-	steps     []*step
+	steps     []*pending
 	owners    map[*Batch][]*tenure
 	commit    []source.Position
 	senders   []*tenure
@@ -82,7 +86,8 @@ func newWorld(p plan) *world {
 	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
 	p.TooManyBad = func(err error) error { return err }
 	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
-	w := &world{plan: p, core: New(p.Config, flow.New(p.Flow).Client(func() {})), now: time.Unix(1e9, 0), owners: map[*Batch][]*tenure{}, decoder: record.NewDecoder(1 << 20)}
+	w := &world{plan: p, core: New(p.Config), limiter: flow.New(p.Flow).Client(func() {}), now: time.Unix(1e9, 0), decoder: record.NewDecoder(1 << 20)}
+	w.owners, w.blocks = map[*Batch][]*tenure{}, map[*record.Block]*tenure{}
 	for i := range p.Logs {
 		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
 		w.tenures = append(w.tenures, &tenure{})
@@ -121,7 +126,7 @@ func ranges(pos source.Position) resume.Payload {
 
 func (w *world) suspend(partitions uint32) {
 	w.suspended = partitions
-	w.core.Suspend(func(p record.Partition) bool { return partitions>>p.ID&1 == 1 })
+	w.core.PausePartitions(func(p record.Partition) bool { return partitions>>p.ID&1 == 1 })
 }
 
 func (w *world) open(i int) {
@@ -133,10 +138,10 @@ func (w *world) open(i int) {
 
 // reset replaces partition i's log with one that is read from its beginning.
 func (w *world) reset(i int) {
-	if t := w.tenures[i]; t.live && t.demand.Stream != 0 && w.commit == nil {
+	if t := w.tenures[i]; t.live && t.credit.Stream != 0 && w.commit == nil {
 		w.stored[i] = source.Position{Partition: t.id}
 		w.begin(w.stored[i])
-		w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.demand.Stream, Reset: true})
+		w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.credit.Stream, Reset: true})
 	}
 }
 
@@ -144,7 +149,7 @@ func (w *world) reset(i int) {
 func (w *world) fetch(i, n int) bool {
 	t := w.tenures[i]
 	span := spans.Span{From: t.next, To: min(t.next+int64(n), int64(len(t.log)))}
-	if !t.live || !t.demand.Wanted || span.From == span.To {
+	if !t.live || !t.credit.Wanted || span.From == span.To {
 		return false
 	}
 	data, records := make([]byte, 61), 0
@@ -171,12 +176,13 @@ func (w *world) fetch(i, n int) bool {
 	if err != nil {
 		panic(err)
 	}
-	block.Stream, t.next = t.demand.Stream, span.To
+	block.Stream, t.next = t.credit.Stream, span.To
+	w.blocks[block] = t
 	w.core.Fetched(w.now, block)
 	return true
 }
 
-func (m message) lane(order resume.Order) (l lane, ordered bool) {
+func (m delivery) lane(order resume.Order) (l lane, ordered bool) {
 	if key := m.log[m.offset]; order == resume.ByKey {
 		return lane{m.id, key}, key != '-'
 	}
@@ -184,34 +190,34 @@ func (m message) lane(order resume.Order) (l lane, ordered bool) {
 }
 
 // answer ends step i. A call fails for the messages to which fault gives an error.
-func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
+func (w *world) answer(i int, res Result, fault func(int, delivery) retry.Fault) {
 	s := w.steps[i]
 	w.steps = slices.Delete(w.steps, i, i+1)
-	if s.state == limiting {
-		w.core.Permitted(w.now, s.batch)
+	if s.kind == awaitingRate {
+		w.core.RateWaited(w.now, s.batch)
 		return
 	}
 	var done []int
-	failed := map[lane]bool{}
+	failedLanes := map[lane]bool{}
 	for k, m := range s.messages {
 		f := res.Fault
 		if fault != nil {
 			f = fault(k, m)
 			if f.Err != nil {
-				res.Err = f.Err
+				res.Outcome, res.Err = Failed, f.Err
 			}
 			res.Each = append(res.Each, f)
 		}
 		if l, ordered := m.lane(w.Order); f.Err != nil {
-			failed[l] = ordered
-		} else if !res.NotCalled && (!failed[l] || s.state == givingUp) {
+			failedLanes[l] = ordered
+		} else if res.Outcome != NotCalled && (!failedLanes[l] || s.kind == givingUp) {
 			done, m.settled[m.offset] = append(done, k), !s.cancelled
 		}
 	}
 	if res.Err == nil {
 		res.Each = nil
 	}
-	switch s.state {
+	switch s.kind {
 	case calling:
 		if res.Throttled && !s.cancelled {
 			w.heldUntil = w.now.Add(res.Hold)
@@ -219,8 +225,8 @@ func (w *world) answer(i int, res Result, fault func(int, message) Fault) {
 		w.core.Returned(w.now, s.batch, res)
 	case givingUp:
 		w.core.GaveUp(w.now, s.batch, done, res.Err)
-	case asking:
-		w.core.Rest(w.now, s.batch, 300*time.Millisecond)
+	case awaitingBackoff:
+		w.core.RetryAfter(w.now, s.batch, 300*time.Millisecond)
 	default:
 		w.core.Ended(s.batch)
 	}
@@ -244,42 +250,69 @@ func (w *world) acknowledge(refuse uint32) bool {
 	return true
 }
 
+// turn plays the edge between the core and the limiter.
+func (w *world) turn() *Ready {
+	c := w.core
+	w.limiter.Apply(w.now, c.Reports())
+	c.Begin(w.now, w.limiter.State(w.now))
+	for request, ok := c.NextRequest(w.now); ok; request, ok = c.NextRequest(w.now) {
+		w.limiter.Apply(w.now, c.Reports())
+		if request.GiveUps > 0 {
+			c.AllowGiveUps(w.now, w.limiter.GiveUp(w.now, request.GiveUps))
+		} else if permit, granted := w.limiter.Acquire(w.now, request.Call); granted {
+			c.StartCall(w.now, permit)
+		} else {
+			c.Denied()
+		}
+	}
+	ready := c.Finish(w.now)
+	w.limiter.Apply(w.now, c.Reports())
+	return ready
+}
+
+func count(yes bool) int {
+	if yes {
+		return 1
+	}
+	return 0
+}
+
 // advance takes the core's effects, and checks each as it comes.
 func (w *world) advance() {
-	ready := w.core.Advance(w.now)
+	ready := w.turn()
 	w.seeks = slices.DeleteFunc(w.seeks, func(s *Seek) bool {
 		if s.moved {
-			if skipped := slices.Index(w.tenures[s.lease.id.ID].settled[:s.Offset], false); s.direction == Backwards && skipped >= 0 {
+			if skipped := slices.Index(w.tenures[s.partition.id.ID].settled[:s.Offset], false); s.direction == Backwards && skipped >= 0 {
 				broken("no loss", "a seek backwards to %d passes offset %d", s.Offset, skipped)
 			}
-			w.begin(source.Position{Partition: s.lease.id, Offset: s.Offset})
+			w.begin(source.Position{Partition: s.partition.id, Offset: s.Offset})
 		}
 		return s.moved
 	})
 	for _, s := range ready.Sought {
-		if s.Stored && w.stored[s.lease.id.ID].Offset != s.Offset {
+		if s.Stored && w.stored[s.partition.id.ID].Offset != s.Offset {
 			broken("no loss", "the seek to %d has returned with %v stored", s.Offset, w.stored)
 		}
 	}
 	for _, s := range w.steps {
 		s.cancelled = s.cancelled || slices.Contains(ready.Cancels, s.batch)
 	}
-	for _, d := range ready.Demands {
+	for _, d := range ready.Credits {
 		t := w.tenures[d.Partition.ID]
-		if d.Stream != t.demand.Stream && d.Stream != 0 {
+		if d.Stream != t.credit.Stream && d.Stream != 0 {
 			t.next = d.From
 		}
-		t.demand = d
+		t.credit = d
 		w.note(int64(d.Partition.ID), d.From, int64(count(d.Wanted)))
 	}
-	for _, permit := range ready.Permits {
-		w.start(permit.Batch, limiting, nil)
+	for _, permit := range ready.RateWaits {
+		w.start(permit.Batch, awaitingRate, nil)
 	}
 	for _, call := range ready.Calls {
 		w.checkCall(call, w.start(call.Batch, calling, call.Runs))
 	}
 	for _, giveUp := range ready.GiveUps {
-		var runs []Run
+		var runs []buffer.Run
 		for _, m := range giveUp.Messages {
 			runs = append(runs, m.Run)
 		}
@@ -289,7 +322,7 @@ func (w *world) advance() {
 		w.start(giveUp.Batch, givingUp, runs)
 	}
 	for _, backoff := range ready.Backoffs {
-		w.start(backoff.Batch, asking, nil)
+		w.start(backoff.Batch, awaitingBackoff, nil)
 	}
 	for _, end := range ready.Ends {
 		delete(w.owners, end.Batch)
@@ -301,6 +334,7 @@ func (w *world) advance() {
 		w.checkCommit(ready.Commit)
 	}
 	for _, b := range ready.Freed {
+		delete(w.blocks, b)
 		b.Release(true) // so that any later look at it panics
 	}
 	if r := ready.Released; r != nil {
@@ -312,15 +346,16 @@ func (w *world) advance() {
 	w.checkState()
 }
 
-func (w *world) start(b *Batch, kind state, runs []Run) *step {
-	s := &step{batch: b, state: kind}
+func (w *world) start(b *Batch, kind batchState, runs []buffer.Run) *pending {
+	s := &pending{batch: b, kind: kind}
 	if w.owners[b] == nil && kind != ending {
 		w.owners[b] = slices.Clone(w.tenures)
 	}
-	for id, offset := range Places(runs) {
-		m := message{w.owners[b][id.ID], offset}
+	for r := range buffer.Singles(runs) {
+		id, offset := r.Partition(), r.First()
+		m := delivery{w.owners[b][id.ID], offset}
 		if !m.live || m.settled[offset] {
-			broken("batches", "%v offset %d is settled, or its lease has ended", id, offset)
+			broken("batches", "%v offset %d is settled, or its partition has ended", id, offset)
 		}
 		s.messages = append(s.messages, m)
 		w.note(int64(kind), int64(id.ID), offset)

@@ -77,14 +77,14 @@ func TestASinkWithNoLimitGetsTheCeiling(t *testing.T) {
 		},
 		"one failing partition": func(w *world) {
 			left := 0
-			w.troubled = func() bool {
+			w.degraded = func() bool {
 				left--
 				if w.dice.IntN(100) == 0 {
 					left = 8
 				}
 				return left > 0
 			}
-			w.refuse = func(r Request) (Outcome, bool) { return Outcome{Answer: Failed, Took: ms / 10}, r.Troubled }
+			w.refuse = func(r Request) (Outcome, bool) { return Outcome{Answer: Failed, Took: ms / 10}, r.Degraded }
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -149,7 +149,7 @@ func TestTheWorkersOfAConsumerShareItsLimit(t *testing.T) {
 
 func TestAnOutageGetsOneProbeAndItsEndFullSpeed(t *testing.T) {
 	w, down := newWorld(1, 32, 20*ms), false
-	w.troubled = func() bool { return down }
+	w.degraded = func() bool { return down }
 	w.refuse = func(Request) (Outcome, bool) { return Outcome{Answer: Failed, Took: 5 * ms}, down }
 	u := w.adaptive()
 	w.run(5 * time.Second)
@@ -234,7 +234,7 @@ func TestTheQuotaHoldsInAnyStretchOfTime(t *testing.T) {
 	g, start := New(Config{GiveUps: 3, Per: time.Minute}), time.Unix(1e9, 0)
 	var granted []int
 	for _, second := range []int{0, 0, 30, 31, 59, 60, 60, 60, 89, 90} {
-		if g.GiveUp(start.Add(time.Duration(second) * time.Second)) {
+		if g.GiveUp(start.Add(time.Duration(second)*time.Second), 1) == 1 {
 			granted = append(granted, second)
 		}
 	}
@@ -249,8 +249,8 @@ func TestCallsThatRunAloneTakeTurnsWithTheOthers(t *testing.T) {
 		require.True(t, ok)
 		_, ok = other.Acquire(now, Request{})
 		require.False(t, ok)
-		searching.Release(now, permit, Outcome{})
-		searching.Share()
+		searching.Apply(now, []Report{{Returned, permit, Outcome{}}})
+		searching.Apply(now, []Report{{Event: Shared}})
 
 		_, ok = searching.Acquire(now, Request{Alone: true})
 		require.False(t, ok)
@@ -258,6 +258,6 @@ func TestCallsThatRunAloneTakeTurnsWithTheOthers(t *testing.T) {
 		require.True(t, ok)
 		_, ok = other.Acquire(now, Request{})
 		require.False(t, ok)
-		other.Release(now, permit, Outcome{})
+		other.Apply(now, []Report{{Returned, permit, Outcome{}}})
 	}
 }

@@ -13,32 +13,22 @@ type spending struct {
 	messages int
 }
 
-// GiveUp reports whether one more message may be given up on, and counts it if so.
-func (g *Limiter) GiveUp(now time.Time) bool {
-	if g.cfg.Per == 0 {
-		return true
+// GiveUp returns how many of so many messages may be given up on now, and counts those.
+func (l *Limiter) GiveUp(now time.Time, messages int) int {
+	if l.cfg.Per == 0 {
+		return messages
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	q := &g.quota
-	for len(q.spendings) > 0 && now.Sub(q.spendings[0].at) >= g.cfg.Per {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	q := &l.quota
+	for len(q.spendings) > 0 && now.Sub(q.spendings[0].at) >= l.cfg.Per {
 		q.spent -= q.spendings[0].messages
 		q.spendings = q.spendings[1:]
 	}
-	if q.spent >= g.cfg.GiveUps {
-		return false
+	allowed := min(messages, l.cfg.GiveUps-q.spent)
+	if allowed > 0 {
+		q.spendings = append(q.spendings, spending{now, allowed})
+		q.spent += allowed
 	}
-	if n := len(q.spendings); n == 0 || now.After(q.spendings[n-1].at) {
-		q.spendings = append(q.spendings, spending{at: now})
-	}
-	q.spendings[len(q.spendings)-1].messages++
-	q.spent++
-	return true
-}
-
-// FoundPoison says that a message that ended the process has been found.
-func (g *Limiter) FoundPoison() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.poisons++
+	return allowed
 }

@@ -21,8 +21,8 @@ type world struct {
 	size    func() int
 	// refuse may answer a call without serving it, after some time.
 	refuse func(r Request) (Outcome, bool)
-	// troubled says whether the next call is for a partition that is in trouble.
-	troubled func() bool
+	// degraded says whether the next call is for a partition that is in trouble.
+	degraded func() bool
 }
 
 type timed struct {
@@ -43,7 +43,7 @@ func newWorld(seed uint64, places int, call time.Duration) *world {
 	w.service = func(int) time.Duration { return call + time.Duration(w.dice.Int64N(int64(call)/50)) }
 	w.size = func() int { return 200 }
 	w.refuse = func(Request) (Outcome, bool) { return Outcome{}, false }
-	w.troubled = func() bool { return false }
+	w.degraded = func() bool { return false }
 	return w
 }
 
@@ -64,7 +64,7 @@ func (w *world) adaptive() *user { return w.join(New(Config{Ceiling: 256, Adapti
 
 func (w *world) fill(u *user) {
 	for {
-		permit, ok := u.Acquire(w.now, Request{Troubled: w.troubled()})
+		permit, ok := u.Acquire(w.now, Request{Degraded: w.degraded()})
 		if !ok {
 			break
 		}
@@ -81,14 +81,14 @@ func (w *world) call(u *user, permit Permit) {
 	began, messages := w.now, w.size()
 	if o, refused := w.refuse(permit.Request); refused {
 		o.Messages = messages
-		w.after(o.Took, func() { u.refused++; u.Release(w.now, permit, o); w.fill(u) })
+		w.after(o.Took, func() { u.refused++; u.Apply(w.now, []Report{{Returned, permit, o}}); w.fill(u) })
 		return
 	}
 	w.queue = append(w.queue, func() {
 		w.after(w.service(messages), func() {
 			w.busy, u.taken, u.latency = w.busy-1, u.taken+1, u.latency+w.now.Sub(began)
 			w.serve()
-			u.Release(w.now, permit, Outcome{Answer: Taken, Messages: messages, Took: w.now.Sub(began)})
+			u.Apply(w.now, []Report{{Returned, permit, Outcome{Answer: Taken, Messages: messages, Took: w.now.Sub(began)}}})
 			w.fill(u)
 		})
 	})

@@ -34,6 +34,14 @@ func (t CrashMarker) Encode(topic string, partition int32) string {
 	return markerPrefix + seal(topic, partition, data) + ";"
 }
 
+// EncodeWithin is Encode, or nothing if that is longer than room.
+func (t CrashMarker) EncodeWithin(topic string, partition int32, room int) string {
+	if text := t.Encode(topic, partition); len(text) <= room {
+		return text
+	}
+	return ""
+}
+
 // CutMarker returns the crash marker that metadata begins with, and the rest. If it has none that is
 // sound, the crash marker is zero and the rest is all of it.
 func CutMarker(topic string, partition int32, metadata string) (t CrashMarker, rest string) {

@@ -1,4 +1,4 @@
-// Package resume is the codec of the commit metadata that SkipFinished and CrashLimit store.
+// Package resume has the codecs of the commit metadata's sections, and the policy of SkipFinished.
 // docs/skip-finished.md specifies the format; stored payloads must stay readable.
 package resume
 
@@ -57,20 +57,6 @@ func Ours(metadata string) bool { return strings.HasPrefix(metadata, family) }
 // leaves out the highest spans if they do not all fit.
 func Encode(topic string, partition int32, p Payload) string {
 	return encode(topic, partition, p, MaxLen)
-}
-
-// Shrink returns a crash marker and what Encode gave, within a limit.
-func Shrink(topic string, partition int32, metadata string, limit int) string {
-	if len(metadata) <= limit {
-		return metadata
-	}
-	_, rest := CutMarker(topic, partition, metadata)
-	marker := strings.TrimSuffix(metadata, rest)
-	if len(marker) > limit {
-		return ""
-	}
-	p, _ := Decode(topic, partition, rest) // on an error it is empty, and so is its encoding
-	return marker + encode(topic, partition, p, limit-len(marker))
 }
 
 func encode(topic string, partition int32, p Payload, limit int) string {

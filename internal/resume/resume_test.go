@@ -112,15 +112,15 @@ func FuzzDecode(f *testing.F) {
 	})
 }
 
-func TestATrailGoesBeforeTheRangesAndOutlastsThem(t *testing.T) {
+func TestACrashMarkerGoesBeforeTheRanges(t *testing.T) {
 	const stored, ranges = "kqbatch:2:A7wF/QQB7DslZQ;", "kqbatch:1:AGQGFgB9AAzKVM8"
 	marker := CrashMarker{Crashes: 3, Until: 700, Suspect: 637, Strikes: 1}
 	require.Equal(t, stored, marker.Encode("orders", 7))
 	got, rest := CutMarker("orders", 7, stored+ranges)
 	assert.Equal(t, marker, got)
 	assert.Equal(t, ranges, rest)
-	assert.Equal(t, stored, Shrink("orders", 7, stored+ranges, len(stored)+20))
-	assert.Empty(t, Shrink("orders", 7, stored+ranges, len(stored)-1))
+	assert.Equal(t, stored, marker.EncodeWithin("orders", 7, len(stored)))
+	assert.Empty(t, marker.EncodeWithin("orders", 7, len(stored)-1))
 
 	for partition, metadata := range map[int32]string{8: stored, 7: ranges} {
 		got, rest = CutMarker("orders", partition, metadata)

@@ -1,0 +1,130 @@
+package core
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/internal/source"
+)
+
+// A View is a copy of what the core knows.
+type View struct {
+	Totals
+	Paused            bool
+	Running           int // batches, with those that wait to retry
+	WindowUsed, Bytes int
+	Oldest            *BatchView
+	Stalled           *BatchView      // the oldest that has been at work for StallTimeout
+	OverLimit         *BatchView      // the oldest that the dead-letter limit holds
+	Partitions        []PartitionView // by topic and number
+}
+
+// A BatchView describes a batch that is not over.
+type BatchView struct {
+	*Batch
+	Attempts  int
+	Cancelled bool
+	Err       error
+}
+
+// A PartitionView describes a partition that has not ended.
+type PartitionView struct {
+	Partition record.Partition
+	Committed int64
+	Paused    bool
+	Held      *Held
+	Commit    source.Fault
+}
+
+// Held describes a partition whose commit is not moving.
+type Held struct {
+	Partition record.Partition
+	Offset    int64
+	Since     time.Time
+	Cause     Cause
+	Err       error
+}
+
+// A Cause is why a partition is held. Its values are public.
+type Cause string
+
+// The causes that the core can see.
+const (
+	Retrying     Cause = "retrying"
+	NoHandler    Cause = "no_handler"
+	SlowCall     Cause = "slow_call"
+	DeadLetters  Cause = "dead_letters"
+	OverLimit    Cause = "dead_letter_limit"
+	CommitFailed Cause = "commit_failed"
+)
+
+// View changes nothing.
+func (c *Core) View(now time.Time) View {
+	oldest := func(chosen func(*Batch) bool) *BatchView {
+		if i := slices.IndexFunc(c.batches, chosen); i >= 0 {
+			return new(c.batches[i].view())
+		}
+		return nil
+	}
+	v := View{
+		Totals: c.totals, Paused: c.operator.paused, Running: len(c.batches), WindowUsed: c.commits.WindowUsed(), Bytes: c.buffer.Bytes(),
+
+		Oldest:     oldest(func(*Batch) bool { return true }),
+		Stalled:    oldest(func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout }),
+		OverLimit:  oldest((*Batch).overLimit),
+		Partitions: make([]PartitionView, len(c.partitions)),
+	}
+	for i, p := range c.partitions {
+		v.Partitions[i] = PartitionView{Partition: p.id, Committed: p.commit.Committed(), Paused: p.paused, Commit: p.commit.Fault()}
+	}
+	c.eachHeld(now, func(p *partition, h Held) {
+		if i, _ := slices.BinarySearchFunc(c.partitions, p, byID); v.Partitions[i].Held == nil {
+			v.Partitions[i].Held = &h
+		}
+	})
+	return v
+}
+
+func (b *Batch) view() BatchView { return BatchView{b, b.calls, b.step.cancelled, b.err} }
+
+func (b *Batch) overLimit() bool { return b.retry != nil && b.retry.OverLimit() }
+
+// eachHeld yields the reasons for which partitions are held, those of the oldest batch first.
+func (c *Core) eachHeld(now time.Time, yield func(*partition, Held)) {
+	for _, b := range c.batches {
+		cause, holds := b.holdCause(now)
+		if !holds {
+			continue
+		}
+		for i := range b.parts {
+			p := b.parts[i].partition
+			if !b.parts[i].live() || p.state == ended || p.paused && cause != SlowCall {
+				continue
+			}
+			held := Held{p.id, p.offsets.Watermark(), b.Started, cause, b.err}
+			if u := b.unhandled(i); u != nil && cause == Retrying {
+				held.Cause = NoHandler
+				held.Err = u
+			}
+			yield(p, held)
+		}
+	}
+	for _, p := range c.partitions {
+		if fault := p.commit.Fault(); fault.Err != nil {
+			yield(p, Held{p.id, p.commit.Committed(), fault.Since, CommitFailed, fault.Err})
+		}
+	}
+}
+
+func (b *Batch) holdCause(now time.Time) (_ Cause, holds bool) {
+	switch {
+	case b.retry != nil && b.retry.Refused():
+		return DeadLetters, true
+	case b.overLimit():
+		return OverLimit, true
+	case b.step.overdue && now.Sub(b.step.since) >= heldAge:
+		return SlowCall, true
+	}
+	return Retrying, b.err != nil && now.Sub(b.Started) >= asideAge
+}
