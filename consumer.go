@@ -26,27 +26,29 @@ type Consumer struct {
 	log      *logs.Logger
 
 	client      *cluster.Client
-	gate        *flow.Limiter
+	limiter     *flow.Limiter
 	deadLetters *deadLetterTopic
 	observer    *group.Observer
 	history     *group.History
 	members     []testhook.Member
 	workers     []*worker.Worker
 
-	mu        sync.Mutex
-	used      bool               // by Start or Stop
-	caller    context.Context    // that of Start or Run
-	stopping  context.Context    // nil unless started
-	drain     context.CancelFunc // ends stopping
-	abort     context.CancelCauseFunc
-	suspended map[string]suspension // by topic
+	lifecycle
+	ends endsState // for StopAtEnd
 
-	fatal atomic.Pointer[error] // the first
+	suspended map[string]suspension // by topic; mu guards it
+}
 
-	// For StopAtEnd.
-	endsFault   atomic.Pointer[error] // why the ends are not known yet
-	reachedEnds atomic.Bool
+// lifecycle is how far a consumer has come, from Start to its result.
+type lifecycle struct {
+	mu       sync.Mutex
+	used     bool               // by Start or Stop
+	caller   context.Context    // that of Start or Run
+	stopping context.Context    // nil unless started
+	drain    context.CancelFunc // ends stopping
+	abort    context.CancelCauseFunc
 
+	fatal  atomic.Pointer[error] // the first
 	finish sync.Once
 	done   chan struct{}
 	err    error // set before done is closed
@@ -165,7 +167,7 @@ func (c *Consumer) end(err error) {
 	c.finish.Do(func() {
 		if fatal := c.fatal.Load(); fatal != nil {
 			err = errors.Join(*fatal, err)
-		} else if c.cfg.StopAtEnd && !c.reachedEnds.Load() {
+		} else if c.cfg.StopAtEnd && !c.ends.reached.Load() {
 			err = errors.Join(errShortOfEnds, c.caller.Err(), err)
 		}
 		first = true

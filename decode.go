@@ -13,8 +13,6 @@ import (
 	"syscall"
 
 	"github.com/segmentio/kafka-go"
-
-	"github.com/kqbatch/kqbatch/worker"
 )
 
 // Decoded is a message, and its value as a T.
@@ -86,7 +84,7 @@ var errDecoding = errors.New("cannot decode")
 // blamesValue reports whether an error of unmarshal would come again for the same bytes.
 // net.Error cannot tell: a field that holds a bad URL or IP address gives one too.
 func blamesValue(err error) bool {
-	if worker.Steers(err) {
+	if concernsConsumer(err) {
 		return false
 	}
 	if IsPermanent(err) {

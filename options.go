@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/segmentio/kafka-go"
+
+	"github.com/kqbatch/kqbatch/internal/testhook"
 )
 
 // An Option configures a Consumer with what is not a plain value of Config.
@@ -29,8 +31,12 @@ type options struct {
 	giveUpsPer      time.Duration
 	panicAsError    bool
 	hooks           []Hooks
+	testCluster     testhook.Cluster // nil except under package kqtest
 	invalid         faults
 }
+
+// UseTestCluster implements testhook.Options.
+func (o *options) UseTestCluster(c testhook.Cluster) { o.testCluster = c }
 
 // WithLogger replaces slog.Default().
 func WithLogger(logger Logger) Option { return func(o *options) { o.logger = logger } }

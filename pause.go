@@ -60,7 +60,7 @@ func (c *Consumer) suspend(topic string, partitions []int, paused bool) {
 	all[topic] = s
 	c.suspended = all
 	for _, w := range c.workers {
-		w.Suspend(func(p record.Partition) bool {
+		w.PausePartitions(func(p record.Partition) bool {
 			paused, named := all[p.Topic].named[int(p.ID)]
 			return paused || !named && all[p.Topic].others
 		})

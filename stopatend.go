@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -18,6 +19,11 @@ const endsPeriod = 200 * time.Millisecond
 
 var errShortOfEnds = errors.New("kqbatch: StopAtEnd is set, and the consumer has stopped before its group reached the ends")
 
+type endsState struct {
+	fault   atomic.Pointer[error] // why the ends are not known yet
+	reached atomic.Bool
+}
+
 // fixEnds tells the workers where the logs end now, and has the consumer stop once the group has got there.
 // It must return before any worker runs.
 func (c *Consumer) fixEnds() {
@@ -28,12 +34,12 @@ func (c *Consumer) fixEnds() {
 			c.halt(fmt.Errorf("StopAtEnd is set, and a topic does not exist: %w", err))
 			return
 		}
-		c.endsFault.Store(new(err))
+		c.ends.fault.Store(new(err))
 		c.log.Retrying("StopAtEnd cannot find the ends of the topics", err)
 		cluster.Sleep(c.stopping, endsPeriod)
 		ends, err = c.listEnds(c.stopping)
 	}
-	c.endsFault.Store(nil)
+	c.ends.fault.Store(nil)
 	if err != nil {
 		return
 	}
@@ -73,7 +79,7 @@ func (c *Consumer) listEnds(ctx context.Context) (map[record.Partition]int64, er
 func (c *Consumer) stopAt(ends map[record.Partition]int64) {
 	for cluster.Sleep(c.stopping, endsPeriod) {
 		if !errors.Is(c.Healthy(), ErrNotJoined) && c.observer.Reached(c.stopping, ends) {
-			c.reachedEnds.Store(true)
+			c.ends.reached.Store(true)
 			c.log.Info("the group has reached the ends of its topics")
 			_ = c.stopInTime() // Run and Stop return it
 		}

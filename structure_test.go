@@ -32,15 +32,15 @@ func TestLayers(t *testing.T) {
 		"internal/spans":      "cmp slices sort",
 		"internal/offsets":    "fmt maps math slices ordered record spans",
 		"internal/commit":     "bits slices strings time alarm record source",
-		"internal/buffer":     "iter list math slices sort time kafka-go accumulator alarm record source spans",
+		"internal/buffer":     "fmt iter list math slices sort strings time kafka-go accumulator alarm record source spans",
 		"internal/retry":      "cmp slices",
 		"internal/sched":      "cmp iter slices time alarm record",
 		"internal/resume":     "base64 binary bits crc32 errors fmt math slices strings record spans",
 		"internal/quarantine": "math slices resume", // for the marker's type
 		"internal/flow":       "math bits slices sync time",
 		"internal/core":       "fmt slices time alarm buffer commit flow offsets quarantine record resume retry sched source spans",
-		"worker": "bytes cmp context errors fmt maphash maps reflect debug slices strings sync atomic time errgroup " +
-			"kafka-go buffer call core flow logs record resume retry source",
+		"worker": "bytes cmp context errors fmt maphash debug slices sync atomic time errgroup " +
+			"kafka-go buffer call core flow logs record source testhook",
 	} {
 		pkg, err := build.ImportDir(dir, 0)
 		require.NoError(t, err)
@@ -94,5 +94,18 @@ func TestTheHeaderOfAnIfOrASwitchOnlyDeclares(t *testing.T) {
 		assignment, assigns := header.(*ast.AssignStmt)
 		declares := assigns && assignment.Tok == token.DEFINE
 		assert.True(t, header == nil || declares, "%v: put this step on a line of its own", at)
+	})
+}
+
+func TestNoStructOfTheLibraryHasMoreThanTwentyFields(t *testing.T) {
+	elsewhere := regexp.MustCompile(`^(test|bench|examples)/|_test\.go$`)
+	inspect(t, func(path string, at token.Position, node ast.Node) {
+		spec, isType := node.(*ast.TypeSpec)
+		if !isType || elsewhere.MatchString(path) || strings.HasSuffix(spec.Name.Name, "Config") {
+			return
+		}
+		if fields, isStruct := spec.Type.(*ast.StructType); isStruct {
+			assert.LessOrEqual(t, fields.Fields.NumFields(), 20, "%v: %s", at, spec.Name)
+		}
 	})
 }

@@ -21,7 +21,6 @@ import (
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/testhook"
-	"github.com/kqbatch/kqbatch/worker"
 )
 
 // A Result is what a run came to.
@@ -68,7 +67,7 @@ func Run(t testing.TB, cfg kqbatch.Config, p kqbatch.BatchProcessor, msgs []kafk
 	r := &run{processor: p, logs: logsOf(cfg.Topic, msgs)}
 	logger := slog.New(slog.NewTextHandler(r, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: []string{"unused.invalid"}})
-	consumer := kqbatch.New(k, cfg, r, append([]kqbatch.Option{kqbatch.WithLogger(logger)}, opts...)...)
+	consumer := kqbatch.New(k, cfg, r, append([]kqbatch.Option{kqbatch.WithLogger(logger), testhook.Option[kqbatch.Option](r)}, opts...)...)
 
 	ended := make(chan error, 1)
 	go func() { ended <- consumer.Run(context.WithoutCancel(t.Context())) }()
@@ -89,7 +88,7 @@ func Run(t testing.TB, cfg kqbatch.Config, p kqbatch.BatchProcessor, msgs []kafk
 	if stuck != nil {
 		t.Fatal(stuck)
 	}
-	if errors.Is(err, worker.ErrBytesChanged) {
+	if errors.Is(err, testhook.ErrBytesChanged) {
 		t.Fatal(err)
 	}
 	slices.SortFunc(r.failed, func(a, b kqbatch.Failure) int {

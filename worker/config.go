@@ -1,91 +1,90 @@
-// Package worker is the pipeline of one group member:
+// Package worker is the event loop of one group member. It has nothing that a program needs, and
+// cannot be used from outside this module: use package kqbatch.
 //
-//	blocks → inbox → accumulator → dispatch → processors → ordered queue → commit
-//
-// Use it through package kqbatch, which re-exports the types that programs
-// need. A Worker cannot be built from outside this module.
-//
-// Every decision is made in internal/core. This package is its edge: loop.go feeds
-// it and performs its effects, task.go makes one attempt, flow.go waits for the sink's
-// sake, and giveup.go hands messages to the dead-letter function and the error handler.
+// Every decision is made in internal/core. This package has the goroutines, timers and contexts
+// around it. loop.go follows the member's sessions, and turn.go feeds the core and performs its
+// effects. call.go makes one attempt, and giveup.go hands on the messages that have failed.
 package worker
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"hash/maphash"
 	"time"
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/kqbatch/kqbatch/internal/buffer"
+	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/logs"
-	"github.com/kqbatch/kqbatch/internal/resume"
 )
-
-// An Ordering says which messages may not run at the same time.
-type Ordering int
-
-const (
-	// Unordered lets any batches run at once.
-	Unordered Ordering = iota
-	// ByPartition starts a message only after every earlier message of its
-	// partition is settled or ahead of it in the same batch.
-	ByPartition
-	// ByKey does the same for each key of a partition. Nil keys are unordered.
-	ByKey
-)
-
-func (o Ordering) String() string {
-	if o < Unordered || o > ByKey {
-		return fmt.Sprintf("Ordering(%d)", int(o))
-	}
-	return [...]string{"Unordered", "ByPartition", "ByKey"}[o]
-}
 
 // Config is kqbatch's configuration, validated and with its defaults applied.
 type Config struct {
 	core.Config // without the fields that decisions fills in
-	Ordering    Ordering
 
-	Name, Group string
-	Process     func(context.Context, []kafka.Message) error
-	Hooks       []Hooks
-	Log         *logs.Logger
-	Gate        *flow.Limiter // the same for every worker of a consumer
-	Halt        func(error)   // stops the consumer for a Fatal error, and does not wait
+	Group    string
+	Ordering int // as kqbatch numbers it
+	Log      *logs.Logger
+	Limiter  *flow.Limiter // the same for every worker of a consumer
+	Halt     func(error)   // stops the consumer for a Fatal error, and does not wait
 	// Stopping reports whether the program has asked for a stop. If so, the stop context of Run has ended.
 	Stopping func() bool
-	Limiter  func(ctx context.Context, messages int) error
 
-	Reuse, Spoil     bool // buffers; what is recycled
-	CheckBytes       bool // stop if a failed call has changed them
-	ProcessTimeout   time.Duration
-	RetryInterval    time.Duration
-	Backoff          func(attempt int, err error) time.Duration
-	ErrorHandler     func(context.Context, kafka.Message, error)
-	ErrorConcurrency int
+	// These call user code, and so may panic. All but Process may be nil.
+	Process      func(context.Context, Input) Answer
+	RateLimiter  func(ctx context.Context, messages int) error
+	Backoff      func(attempt int, err error) time.Duration
+	ErrorHandler func(context.Context, kafka.Message, error)
 	// DeadLetter may, with an error, list the failures that it did store.
 	DeadLetter func(context.Context, []Failure) (stored []int, err error)
+	Observers  []Observer
+
+	ErrorConcurrency int
+	RetryInterval    time.Duration
+
+	// These know the kinds of error that kqbatch defines.
+	IsFatal, IsPermanent func(error) bool
+	PanicError           func(value any, stack []byte) error
+
+	Reuse bool // buffers
+	// CheckBytes stops the consumer if a failed call has changed the bytes of its messages. With
+	// Reuse it also overwrites each buffer once it is free, so that a processor which keeps one fails.
+	CheckBytes bool
 
 	// For package kqtest.
 	NoHolds bool // Backoff says how long Throttled holds
 	GaveUp  func(m kafka.Message, err error, attempts int)
 }
 
+// An Input is what one call is made with.
+type Input struct {
+	Messages []kafka.Message // which the processor may change
+	Runs     []buffer.Run    // that they were made from
+	Pushes   *call.Pushes
+}
+
+// An Answer is what one call came to.
+type Answer struct {
+	core.Result
+	HoldCause error // if the sink asks for a pause
+	UsualHold bool  // that pause is the one before a retry, at least
+}
+
+// A Failure is a message that has been given up on.
+type Failure struct {
+	Message  kafka.Message
+	Err      error
+	Attempts int
+}
+
 func (cfg Config) decisions() core.Config {
-	c := cfg.Config
 	seed := maphash.MakeSeed()
-	c.Order = map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[cfg.Ordering]
-	c.AwaitEnd = len(cfg.Hooks) > 0
-	c.RateLimited = cfg.Limiter != nil
+	c := cfg.Config
+	c.AwaitEnd = len(cfg.Observers) > 0
+	c.RateLimited = cfg.RateLimiter != nil
 	c.CanGiveUp = cfg.ErrorHandler != nil || cfg.DeadLetter != nil || cfg.GaveUp != nil
 	c.Hash = func(key []byte) uint64 { return maphash.Bytes(seed, key) }
-	c.TooManyBad = func(err error) error {
-		return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", c.MaxBad, err))
-	}
-	c.ErrCrashed = Permanent(errors.New("the message has ended the process twice while it ran alone"))
 	return c
 }

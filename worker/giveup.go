@@ -61,20 +61,21 @@ func (t *task) storeDeadLetters(messages []core.Failure) ([]int, error) {
 		return all, nil
 	}
 	var stored []int
-	out := guard(func() (err error) {
+	out := <-t.goProtected(func() (err error) {
 		stored, err = t.cfg.DeadLetter(t.ctx, t.failures(messages))
-		if t.halt(probed(err)) {
+		if t.cfg.IsFatal(err) {
+			t.halt(err)
 			return err
 		}
 		return cmp.Or(err, t.root.Pushes.Wait(t.ctx))
 	})
-	t.logPanic("the dead-letter function", out, "offsets", describe(t.batch.Extents))
-	if out.err == nil {
+	err := t.errorOf(out, "the dead-letter function", "offsets", t.batch.Extents.String())
+	if err == nil {
 		stored = all
 	}
 	slices.Sort(stored)
 	t.deadLetters.Add(int64(len(stored)))
-	return stored, out.err
+	return stored, err
 }
 
 // handle calls the error handler for the chosen messages, and returns those that it has had. One
@@ -109,7 +110,7 @@ func (t *task) handle(messages []core.Failure, chosen []int) (settled []int, pus
 			continue
 		}
 		err := handled[i].Pushes.Wait(t.ctx)
-		if err == nil || IsPermanent(err) && t.cfg.DeadLetter != nil {
+		if err == nil || t.cfg.IsPermanent(err) && t.cfg.DeadLetter != nil {
 			settled = append(settled, i)
 		} else {
 			pushErr = err

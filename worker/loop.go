@@ -22,10 +22,14 @@ type loop struct {
 	timerAt    time.Time
 	waits      uint8
 
-	// Of the session, if there is one.
-	src               source.Session
+	session
+}
+
+// A session is the loop's part of a source.Session.
+type session struct {
+	src               source.Session // nil between two sessions
 	origin            Origin
-	starts            []source.Start // of the partitions that it has
+	starts            []source.Position // of the partitions that it has
 	commits           context.Context
 	cancelCommits     context.CancelFunc
 	revoked, stopping bool
@@ -53,14 +57,16 @@ func (l *loop) consume() error {
 			}
 			return err
 		}
-		for l.step(nil); l.over == nil; {
+		l.step(nil)
+		for l.over == nil {
 			l.step(l.wait())
 		}
-		for l.cancelCommits(); l.committing && l.work.Err() == nil; { // so that OnRevoked follows every OnCommit
+		l.cancelCommits()
+		for l.committing && l.work.Err() == nil { // so that OnRevoked follows every OnCommit
 			l.step(l.receive(<-l.events))
 		}
-		l.setState(stateJoining)
-		l.announce(l.starts, func(h Hooks) func(AssignmentEvent) { return h.OnRevoked }, l.over.Lost)
+		l.setState(joining)
+		l.announceRevoked(l.origin, l.starts, l.over.Lost)
 		if l.work.Err() != nil {
 			return nil // Stop reports its own deadline
 		}
@@ -93,13 +99,9 @@ func (l *loop) join() (err error) {
 		return err
 	}
 	first := src.First()
-	l.src = src
-	l.starts = nil
-	l.revoked = false
-	l.stopping = false
-	l.over = nil
+	l.session = session{src: src}
 	l.commits, l.cancelCommits = context.WithCancel(l.work)
-	l.setState(stateConsuming)
+	l.setState(consuming)
 	l.enter(first.Generation)
 	l.log.Info("joined the group", "generation", first.Generation, "partitions", len(first.Starts))
 	l.open(first.Starts)
@@ -107,11 +109,11 @@ func (l *loop) join() (err error) {
 }
 
 func (l *loop) enter(generation int32) {
-	l.origin = Origin{l.cfg.Name, l.cfg.Group, l.id, generation}
+	l.origin = Origin{l.id, generation}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.generation = generation
-	l.joins++
+	l.status.Generation = generation
+	l.status.Joins++
 }
 
 // change applies a change within a session. One that is ending starts nothing.
@@ -136,8 +138,8 @@ func (l *loop) change(c source.Change) event {
 
 // release gives up partitions while the session goes on.
 func (l *loop) release(r *core.Released) {
-	var gone []source.Start
-	l.starts = slices.DeleteFunc(l.starts, func(start source.Start) bool {
+	var gone []source.Position
+	l.starts = slices.DeleteFunc(l.starts, func(start source.Position) bool {
 		_, released := slices.BinarySearchFunc(r.Partitions, start.Partition, record.Partition.Compare)
 		if released {
 			gone = append(gone, start)
@@ -145,18 +147,20 @@ func (l *loop) release(r *core.Released) {
 		return released
 	})
 	_ = l.unclean(r) // which logs it; only a stop has a result
-	l.announce(gone, func(h Hooks) func(AssignmentEvent) { return h.OnRevoked }, false)
+	l.announceRevoked(l.origin, gone, false)
 	l.src.Release(r.Partitions)
 }
 
 func (l *loop) open(starts []source.Start) {
-	l.starts = append(l.starts, starts...)
+	positions := make([]source.Position, len(starts))
 	l.mu.Lock()
-	for _, start := range starts {
+	for i, start := range starts {
 		l.core.Open(time.Now(), start)
+		positions[i] = start.Position
 	}
 	l.mu.Unlock()
-	l.announce(starts, func(h Hooks) func(AssignmentEvent) { return h.OnAssigned }, false)
+	l.starts = append(l.starts, positions...)
+	l.announceAssigned(l.origin, positions)
 }
 
 // wait returns the session's next event, or nil if it is one that step looks for itself.
@@ -165,10 +169,10 @@ func (l *loop) wait() event {
 	if l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
 		return l.receive(<-l.events)
 	}
-	stopped := l.stop.Done()
+	stop := l.stop.Done()
 	revoked := l.src.Revoked()
 	if l.stopping {
-		stopped = nil
+		stop = nil
 	}
 	if l.revoked {
 		revoked = nil
@@ -183,119 +187,12 @@ func (l *loop) wait() event {
 	case <-l.timer.C:
 		l.timerAt = time.Time{}
 	case <-l.changed:
-	case <-stopped:
+	case <-stop:
 	case <-revoked:
 	case <-l.src.Lost():
 	case <-l.work.Done():
 	}
 	return nil
-}
-
-// step gives the core e, if it is not nil, and performs the effects.
-func (l *loop) step(e event) {
-	l.mu.Lock()
-	now := time.Now()
-	l.steerCore(now) // first, so that nothing that a cancellation caused is taken for a failure
-	if e != nil {
-		e(now)
-	}
-	ready := l.turn(now)
-	if at, ok := l.core.Deadline(); ok && (l.timerAt.IsZero() || at.Before(l.timerAt)) {
-		l.timerAt = at
-		l.timer.Reset(at.Sub(now))
-	}
-	l.startTasks(ready)
-	l.answerSeeks(ready.Sought)
-	l.mu.Unlock()
-
-	for _, b := range ready.Freed {
-		b.Release(l.cfg.Spoil)
-	}
-	for _, n := range ready.Notices {
-		l.report(n)
-	}
-	if len(ready.Credits) > 0 {
-		l.src.SetCredit(ready.Credits)
-	}
-	if ready.Commit != nil {
-		l.commit(ready.Commit, ready.CommitHasNews, now)
-	}
-	switch r := ready.Released; {
-	case r == nil:
-	case r.Lost || l.revoked || l.stopping:
-		l.over = r
-	default:
-		l.release(r)
-	}
-}
-
-// turn has the core make every decision that it can, and answers for the shared limiter. The caller holds l.mu.
-func (w *Worker) turn(now time.Time) *core.Ready {
-	c := w.core
-	w.permits.Apply(now, c.Reports())
-	c.Begin(now, w.permits.State(now))
-	for request, ok := c.NextRequest(now); ok; request, ok = c.NextRequest(now) {
-		w.permits.Apply(now, c.Reports())
-		if request.GiveUps > 0 {
-			c.AllowGiveUps(now, w.permits.GiveUp(now, request.GiveUps))
-		} else if permit, granted := w.permits.Acquire(now, request.Call); granted {
-			c.StartCall(now, permit)
-		} else {
-			c.Denied()
-		}
-	}
-	ready := c.Finish(now)
-	w.permits.Apply(now, c.Reports())
-	return ready
-}
-
-// steerCore passes on the ends of the session, of the consumer and of its work.
-func (l *loop) steerCore(now time.Time) {
-	switch {
-	case l.over != nil || l.src == nil:
-		return
-	case l.work.Err() != nil, closed(l.src.Lost()):
-		l.core.Lose()
-		return
-	case !l.revoked && closed(l.src.Revoked()):
-		l.revoked = true
-		l.state = stateDraining
-		partitions := make([]record.Partition, len(l.starts))
-		for i, start := range l.starts {
-			partitions[i] = start.Partition
-		}
-		l.core.Revoke(now, partitions)
-	}
-	if l.stop.Err() != nil {
-		l.stopping = true
-		l.state = stateDraining
-		l.core.Stop(now, l.cutoff, l.deadline)
-	}
-}
-
-func (l *loop) commit(positions []source.Position, news bool, now time.Time) {
-	src := l.src
-	ctx := l.commits
-	origin := l.origin
-	l.committing = true
-	l.spawn(func() event {
-		results := src.Commit(ctx, positions)
-		if ctx.Err() == nil {
-			var err error
-			if i := slices.IndexFunc(results, func(r source.CommitResult) bool { return r.Err != nil && !r.TooLarge }); i >= 0 {
-				err = results[i].Err
-				l.log.Retrying("commit failed", err, "generation", origin.Generation, "topic", positions[i].Partition.Topic, "partition", positions[i].Partition.ID)
-			}
-			resent := slices.ContainsFunc(results, func(r source.CommitResult) bool { return r.TooLarge })
-			if err != nil || news && !resent {
-				l.reportCommit(origin, positions, time.Since(now), err)
-			}
-		}
-		return func(now time.Time) {
-			l.committing = false
-			l.core.Committed(now, results)
-		}
-	})
 }
 
 func closed(c <-chan struct{}) bool {

@@ -2,16 +2,12 @@ package worker
 
 import (
 	"bytes"
-	"errors"
 	"slices"
 
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/buffer"
 )
-
-// ErrBytesChanged stops a consumer that checks for it.
-var ErrBytesChanged = errors.New("a call that failed has changed the bytes of its messages, which a retry or a dead letter would have too; they are read-only, so change a copy")
 
 // checksum is 0 unless the worker checks the bytes of its messages.
 func (w *Worker) checksum(runs []buffer.Run) uint32 {
@@ -21,11 +17,11 @@ func (w *Worker) checksum(runs []buffer.Run) uint32 {
 	return buffer.Checksum(runs)
 }
 
-// A messageBuf is the slice in which one goroutine serves its calls, under ReuseBuffers.
+// A messageBuf is the slice in which one goroutine has the messages of its calls, under ReuseBuffers.
 type messageBuf []kafka.Message
 
-// serve returns the messages of a call. They must be taken back before the next.
-func (w *Worker) serve(t *messageBuf, runs []buffer.Run) []kafka.Message {
+// messages returns those of a call. The buffer must be cleared before the next.
+func (w *Worker) messages(t *messageBuf, runs []buffer.Run) []kafka.Message {
 	if !w.cfg.Reuse {
 		return buffer.Messages(runs)
 	}
@@ -35,9 +31,9 @@ func (w *Worker) serve(t *messageBuf, runs []buffer.Run) []kafka.Message {
 	return (*t)[:n:n]
 }
 
-// takeBack zeroes the messages, so that they keep no buffer alive, and are of no use to a
+// clear zeroes the messages, so that they keep no buffer alive, and are of no use to a
 // processor that has kept the slice.
-func (t *messageBuf) takeBack() { clear(*t) }
+func (t *messageBuf) clear() { clear(*t) }
 
 // lasting returns messages that their receiver may keep, whatever is recycled.
 func (w *Worker) lasting(runs []buffer.Run) []kafka.Message {

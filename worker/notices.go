@@ -1,11 +1,8 @@
 package worker
 
 import (
-	"fmt"
-	"strings"
 	"time"
 
-	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/core"
 )
 
@@ -22,13 +19,13 @@ func (w *Worker) report(notice core.Notice) {
 		w.log.Warn("the buffer is full while a processor is idle, so batches go before they are full; raise BufferLen or BufferBytes for larger ones",
 			"batch", n.Size, "chunk_size", w.cfg.ChunkSize, "buffer_len", w.cfg.BufferLen, "buffered_bytes", n.BufferedBytes)
 	case core.Stalled:
-		w.log.Warn("the commit window is stalled behind one batch", "offsets", describe(n.Extents), "age", age(n.Started),
-			"attempts", n.Attempts, "last_error", firstText(n.Err), "window_used", n.WindowUsed, "window", w.cfg.Window)
+		w.log.Warn("the commit window is stalled behind one batch", "offsets", n.Extents.String(), "age", age(n.Started),
+			"attempts", n.Attempts, "last_error", textOf(n.Err), "window_used", n.WindowUsed, "window", w.cfg.Window)
 	case core.StallEnded:
-		w.log.Info("the stalled batch has ended", "offsets", describe(n.Extents))
+		w.log.Info("the stalled batch has ended", "offsets", n.Extents.String())
 	case core.Held:
 		w.log.Warn("a partition is held", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset,
-			"age", age(n.Since), "reason", string(n.Cause), "last_error", firstText(n.Err))
+			"age", age(n.Since), "reason", string(n.Cause), "last_error", textOf(n.Err))
 	case core.Moving:
 		w.log.Info("a held partition is moving again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.Isolated:
@@ -53,11 +50,9 @@ func (w *Worker) report(notice core.Notice) {
 
 func age(since time.Time) time.Duration { return time.Since(since).Round(time.Millisecond) }
 
-// describe names partitions and offsets for a log line: "orders/3 100-299".
-func describe(extents []buffer.Extent) string {
-	parts := make([]string, len(extents))
-	for i, e := range extents {
-		parts[i] = fmt.Sprintf("%s/%d %d-%d", e.Partition.Topic, e.Partition.ID, e.First, e.Last)
+func textOf(err error) string {
+	if err == nil {
+		return ""
 	}
-	return strings.Join(parts, ", ")
+	return err.Error()
 }

@@ -13,31 +13,31 @@ func (w *Worker) SetEnds(ends map[record.Partition]int64) {
 }
 
 // SetPaused stops or resumes the start of new batches.
-func (w *Worker) SetPaused(paused bool) {
+func (w *Worker) SetPaused(on bool) {
 	w.steer(func() {
-		w.paused.Store(paused)
-		w.core.SetPaused(paused)
+		w.paused.Store(on)
+		w.core.SetPaused(on)
 	})
 }
 
-// Suspend says for which partitions no call starts. suspended must always give the same answers.
-func (w *Worker) Suspend(suspended func(record.Partition) bool) {
+// PausePartitions says for which partitions no call starts. isPaused must always give the same answers.
+func (w *Worker) PausePartitions(isPaused func(record.Partition) bool) {
 	w.steer(func() {
-		w.suspended.Store(&suspended)
-		w.core.PausePartitions(suspended)
+		w.pausedPartitions.Store(&isPaused)
+		w.core.PausePartitions(isPaused)
 	})
 }
 
 // overtaken reports whether a pause or a hold has begun since a call was dispatched.
 func (w *Worker) overtaken(call core.Call) bool {
-	if suspended := w.suspended.Load(); suspended != nil {
+	if isPaused := w.pausedPartitions.Load(); isPaused != nil {
 		for _, r := range call.Runs {
-			if (*suspended)(r.Partition()) {
+			if (*isPaused)(r.Partition()) {
 				return true
 			}
 		}
 	}
-	return call.Attempt == 1 && w.paused.Load() || w.cfg.Gate.Holding(time.Now)
+	return call.Attempt == 1 && w.paused.Load() || w.cfg.Limiter.Holding(time.Now)
 }
 
 // Seek begins to move a partition, and returns where it will say whether the position was

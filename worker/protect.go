@@ -1,14 +1,14 @@
 package worker
 
-import (
-	"errors"
-	"runtime/debug"
-)
+import "runtime/debug"
 
 // An outcome is what a call into user code came to.
 type outcome struct {
-	err      error
-	panicked bool // err is a *PanicError
+	err error
+
+	panicked bool
+	value    any
+	stack    []byte
 }
 
 // protect calls f and then next, even if f panics or ends its goroutine.
@@ -16,32 +16,39 @@ func protect(f func() error, next func(outcome)) {
 	out := outcome{panicked: true}
 	defer func() {
 		if out.panicked {
-			value := recover()
-			if value == nil {
-				value = "runtime.Goexit"
-			}
-			out.err = &PanicError{Value: value, Stack: debug.Stack()}
+			out.value = recover()
+			out.stack = debug.Stack()
+		}
+		if out.panicked && out.value == nil {
+			out.value = "runtime.Goexit"
 		}
 		next(out)
 	}()
 	out = outcome{err: f()}
 }
 
-// guard is protect for a caller that has to survive f.
-func guard(f func() error) outcome {
+// goProtected runs f on a goroutine of its own, for a caller that has to survive it.
+func (w *Worker) goProtected(f func() error) <-chan outcome {
 	outcomes := make(chan outcome, 1)
 	go protect(f, func(out outcome) { outcomes <- out })
-	return <-outcomes
+	return outcomes
 }
 
 // shield calls user code whose panic changes nothing but the log.
 func (w *Worker) shield(what string, f func(), logArgs ...any) {
-	w.logPanic(what, guard(func() error { f(); return nil }), logArgs...)
+	out := <-w.goProtected(func() error {
+		f()
+		return nil
+	})
+	_ = w.errorOf(out, what, logArgs...)
 }
 
-func (w *Worker) logPanic(what string, out outcome, args ...any) {
-	if p := (*PanicError)(nil); out.panicked && errors.As(out.err, &p) {
-		w.panics.Add(1)
-		w.log.Error(what+" panicked", append(args, "panic", p.Value, "stack", string(p.Stack))...)
+// errorOf returns the error of an outcome. If that is a panic, it counts and logs it.
+func (w *Worker) errorOf(out outcome, what string, logArgs ...any) error {
+	if !out.panicked {
+		return out.err
 	}
+	w.panics.Add(1)
+	w.log.Error(what+" panicked", append(logArgs, "panic", out.value, "stack", string(out.stack))...)
+	return w.cfg.PanicError(out.value, out.stack)
 }

@@ -26,35 +26,24 @@ type Worker struct {
 	events  chan event    // from the goroutines that the loop has started
 	changed chan struct{} // wakes the loop
 	// As the core has them.
-	paused    atomic.Bool
-	suspended atomic.Pointer[func(record.Partition) bool]
+	paused           atomic.Bool
+	pausedPartitions atomic.Pointer[func(record.Partition) bool]
 
 	panics, deadLetters atomic.Int64
 
 	// mu lets other goroutines see and steer the worker. It is never held while
 	// user code or the broker is called.
-	mu         sync.Mutex
-	core       *core.Core
-	tasks      map[*core.Batch]*task
-	seeks      map[*core.Seek]chan<- core.SeekResult
-	deadline   time.Time // of the stop
-	cutoff     time.Time // of the calls, before the deadline
-	state      string
-	generation int32
-	joins      int64
-	limiter    source.Fault
+	mu       sync.Mutex
+	core     *core.Core
+	tasks    map[*core.Batch]*task
+	seeks    map[*core.Seek]chan<- core.SeekResult
+	deadline time.Time // of the stop
+	cutoff   time.Time // of the calls, before the deadline
+	status   Status
 }
 
 // An event reports to the core. It runs on the loop, under the worker's lock.
 type event func(now time.Time)
-
-const (
-	stateJoining   = "joining"
-	stateConsuming = "consuming"
-	statePaused    = "paused"
-	stateDraining  = "draining"
-	stateStopped   = "stopped"
-)
 
 // maxReserve is the most of a stop's time that is kept for the last commit and the leave.
 const maxReserve = time.Second
@@ -63,10 +52,10 @@ const maxReserve = time.Second
 func New(id int, cfg Config, member source.Member) *Worker {
 	w := &Worker{
 		id: id, cfg: cfg, log: cfg.Log, member: member, tasks: map[*core.Batch]*task{}, seeks: map[*core.Seek]chan<- core.SeekResult{},
-		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), state: stateJoining,
+		events: make(chan event, cfg.Processors), changed: make(chan struct{}, 1), status: Status{State: joining},
 	}
 	w.core = core.New(cfg.decisions())
-	w.permits = cfg.Gate.Client(w.wake)
+	w.permits = cfg.Limiter.Client(w.wake)
 	return w
 }
 
@@ -82,16 +71,14 @@ func (w *Worker) Run(stop, work context.Context, drained func(error), leave func
 	defer l.timer.Stop()
 	err := l.consume()
 	var leaving sync.WaitGroup
-	leaving.Add(1)
-	go func() {
-		defer leaving.Done()
+	leaving.Go(func() {
 		drained(err)
 		if l.src != nil {
 			l.src.Close()
 		}
-		w.setState(stateStopped)
+		w.setState(stopped)
 		leave()
-	}()
+	})
 	for l.pending > 0 {
 		l.step(l.receive(<-w.events))
 	}
@@ -131,12 +118,6 @@ func (w *Worker) wake() {
 	case w.changed <- struct{}{}:
 	default:
 	}
-}
-
-func (w *Worker) setState(state string) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.state = state
 }
 
 // unclean returns what a release left undone, or nil.

@@ -1,8 +1,10 @@
 package buffer
 
 import (
+	"fmt"
 	"iter"
 	"slices"
+	"strings"
 
 	"github.com/segmentio/kafka-go"
 
@@ -127,8 +129,20 @@ type Extent struct {
 	First, Last int64
 }
 
-// Extents returns those of runs that come partition by partition.
-func Extents(runs []Run) (extents []Extent) {
+// Extents are those of one batch.
+type Extents []Extent
+
+// String is for a log line: "orders/3 100-299, orders/4 0-9".
+func (extents Extents) String() string {
+	parts := make([]string, len(extents))
+	for i, e := range extents {
+		parts[i] = fmt.Sprintf("%s/%d %d-%d", e.Partition.Topic, e.Partition.ID, e.First, e.Last)
+	}
+	return strings.Join(parts, ", ")
+}
+
+// ExtentsOf returns those of runs that come partition by partition.
+func ExtentsOf(runs []Run) (extents Extents) {
 	for _, r := range runs {
 		if n := len(extents); n > 0 && extents[n-1].Partition == r.block.Partition {
 			extents[n-1].Last = r.Last()

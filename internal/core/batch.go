@@ -31,7 +31,7 @@ const (
 // goroutine may read them, and may call Locate.
 type Batch struct {
 	Started time.Time
-	Extents []buffer.Extent // one for each part
+	Extents buffer.Extents // one for each part
 	Size    int
 
 	parts   []part

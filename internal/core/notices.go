@@ -28,7 +28,7 @@ type (
 		WindowUsed int
 	}
 	// StallEnded says that a batch that was Stalled is over.
-	StallEnded struct{ Extents []buffer.Extent }
+	StallEnded struct{ Extents buffer.Extents }
 	// DrainTimedOut counts the batches that were cancelled at a drain's cutoff.
 	DrainTimedOut struct{ Batches int }
 	// Moving says that a partition that was announced as Held is no longer.

@@ -3,6 +3,7 @@ package testhook
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -16,7 +17,17 @@ type Member interface {
 	Leave(context.Context) error
 }
 
-// A Cluster is a processor that brings its own messages.
+// ErrBytesChanged stops a consumer that checks for it: under kqtest, and in a race build.
+var ErrBytesChanged = errors.New("a call that failed has changed the bytes of its messages, which a retry or a dead letter would have too; they are read-only, so change a copy")
+
+// Options is what a kqbatch.Option is given.
+type Options interface{ UseTestCluster(Cluster) }
+
+// Option returns a kqbatch.Option, which is O, that has a consumer read from c. It is generic
+// because the type of that option's argument has no name outside package kqbatch.
+func Option[O ~func(T), T Options](c Cluster) O { return func(o T) { o.UseTestCluster(c) } }
+
+// A Cluster has a consumer's messages in memory.
 type Cluster interface {
 	Member(worker, workers int) Member
 	// Pause replaces every pause and hold.

@@ -1,110 +1,19 @@
-package worker
+package kqbatch
 
 import (
 	"errors"
 	"fmt"
 	"reflect"
 	"slices"
-	"time"
 
 	"github.com/segmentio/kafka-go"
 )
 
-// A PanicError is a panic, or a call of runtime.Goexit, in user code.
-type PanicError struct {
-	Value any
-	Stack []byte
-}
-
-func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v", e.Value) }
-
-// A Failure is a message that has been given up on.
-type Failure struct {
-	Message kafka.Message
-	Err     error
-	// Attempts is the number of ProcessBatch calls that included the message.
-	Attempts int
-}
-
-// A classified error says whether a retry can help. The outermost one counts.
-type classified struct {
-	error
-	permanent bool
-}
-
-func (e *classified) Unwrap() error { return e.error }
-
-// Permanent marks err as one that a retry cannot mend. It returns nil for nil.
-func Permanent(err error) error {
-	if err == nil {
-		return nil
-	}
-	return &classified{err, true}
-}
-
-func ordinary(err error) error { return &classified{err, false} }
-
-// IsPermanent reports whether err is, or wraps, an error from Permanent. An error
-// with several branches is permanent only if all of them are.
-func IsPermanent(err error) bool {
-	switch err := err.(type) { //nolint:errorlint // this is the walk through the tree
-	case *classified:
-		return err.permanent
-	case *BatchError:
-		return IsPermanent(errors.Join(slices.DeleteFunc(err.Unwrap(), notAttempted)...))
-	case interface{ Unwrap() error }:
-		return IsPermanent(err.Unwrap())
-	case interface{ Unwrap() []error }:
-		branches := err.Unwrap()
-		return len(branches) > 0 && !slices.ContainsFunc(branches, func(branch error) bool { return !IsPermanent(branch) })
-	}
-	return false
-}
-
-// ErrNotAttempted names a message that a call has left out. It outweighs Permanent.
-var ErrNotAttempted = errors.New("the message was not attempted")
-
-func notAttempted(err error) bool { return errors.Is(err, ErrNotAttempted) }
-
-// A throttled error asks for a pause of the whole consumer. It outweighs Permanent.
-type throttled struct {
-	error
-	hold time.Duration
-}
-
-func (e *throttled) Unwrap() error { return e.error }
-
-var errThrottled = errors.New("the sink asks for a pause")
-
-// Throttled marks err as the sink's wish for no call during d.
-func Throttled(err error, d time.Duration) error {
-	if err == nil {
-		err = errThrottled
-	}
-	return &throttled{err, d}
-}
-
-// A fatal error stops the consumer.
-type fatal struct{ error }
-
-func (e *fatal) Unwrap() error { return e.error }
-
-// Fatal marks err as one that the consumer cannot go on after.
-func Fatal(err error) error {
-	if err == nil {
-		err = errors.New("a nil error was marked Fatal")
-	}
-	return &fatal{err}
-}
-
-// Steers reports whether err is Throttled or Fatal, and so concerns the whole consumer.
-func Steers(err error) bool {
-	return errors.As(err, new(*throttled)) || errors.As(err, new(*fatal))
-}
-
 // A BatchError names the messages of a batch that failed, and so says that all
-// the others succeeded. The zero value is ready to use, and a nil or empty one
-// is success. One that names messages may be wrapped. The whole call fails if it is
+// the others succeeded. Only those are retried or given up on. Begin with the zero value, Add
+// each failure, and return Err.
+//
+// A nil or empty one is success. One that names messages may be wrapped. The whole call fails if it is
 // joined with an error of another kind, or if an error wraps a nil or empty one. It is
 // not safe for concurrent use.
 type BatchError struct{ failures []namedError }
@@ -114,17 +23,11 @@ type namedError struct {
 	err error
 }
 
-type place struct {
-	topic     string
-	partition int
-	offset    int64
-}
-
 // Add records that m failed with err. It keeps only m's topic, partition and
 // offset. A nil err is ignored, and a message's first error is the one that counts.
 func (e *BatchError) Add(m kafka.Message, err error) {
 	if err != nil {
-		e.failures = append(e.failures, namedError{place{m.Topic, m.Partition, m.Offset}, err})
+		e.failures = append(e.failures, namedError{placeOf(m), err})
 	}
 }
 
@@ -229,42 +132,22 @@ func attribute(failures []namedError, places []place) ([]error, error) {
 	return each, nil
 }
 
-// ErrorsOf reads a processor's answer for msgs as a worker would.
+// ErrorsOf is for a processor that wraps another. If err says what became of each of msgs, as nil
+// and a BatchError do, it returns their errors in order, nil for each success. If err fails the
+// call as a whole, ok is false. That includes a BatchError that names some other message: join
+// it with an error of your own, or the consumer would take it for an answer about its batch.
 func ErrorsOf(err error, msgs []kafka.Message) (each []error, ok bool) {
 	if err == nil {
 		return make([]error, len(msgs)), true
 	}
 	failures, only := named(err, false)
-	if _, isFatal := errors.AsType[*fatal](err); !only || isFatal {
+	if !only || isFatal(err) {
 		return nil, false
 	}
 	places := make([]place, len(msgs))
 	for i, m := range msgs {
-		places[i] = place{m.Topic, m.Partition, m.Offset}
+		places[i] = placeOf(m)
 	}
 	each, stranger := attribute(failures, places)
 	return each, stranger == nil
-}
-
-// probed calls the methods of a user's error while a panic can still be caught.
-// Those of a nil pointer in an error often do panic.
-func probed(err error) error {
-	if err != nil {
-		failures, _ := named(err, false)
-		for _, f := range failures {
-			_ = f.err.Error()
-		}
-		_ = IsPermanent(err)
-		_ = err.Error()
-	}
-	return err
-}
-
-// wholeBatch returns err as the failure of every message. One message's
-// Permanent, inside a BatchError, does not condemn the others.
-func wholeBatch(err error) error {
-	if partial := (*BatchError)(nil); errors.As(err, &partial) && partial != nil {
-		return ordinary(err)
-	}
-	return err
 }

@@ -7,7 +7,6 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/call"
-	"github.com/kqbatch/kqbatch/worker"
 )
 
 // errNotWanted is a converter's word for a message that needs no work.
@@ -44,7 +43,7 @@ func (r *relay[T]) convert(ctx context.Context, msgs []kafka.Message, f func(kaf
 			r.values = append(r.values, value)
 			r.passed = append(r.passed, m)
 		case errors.Is(err, errNotWanted):
-		case worker.Steers(err):
+		case concernsConsumer(err):
 			return err
 		case errors.Is(err, ErrNotAttempted):
 			r.failed.Add(m, err)

@@ -1,4 +1,4 @@
-package worker
+package kqbatch
 
 import (
 	"cmp"
@@ -6,12 +6,12 @@ import (
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/buffer"
-	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
+	"github.com/kqbatch/kqbatch/worker"
 )
 
-// Stats is a snapshot of a consumer. Each worker's part is from one moment.
+// Stats is a snapshot of a consumer. It marshals to JSON. Each worker's part is from one moment.
 type Stats struct {
 	Name       string           `json:"name,omitempty"` // as in the Config
 	Group      string           `json:"group"`
@@ -27,7 +27,7 @@ type Stats struct {
 }
 
 // WorkerStats describes one group member.
-type WorkerStats struct { //nolint:revive // programs know it as kqbatch.WorkerStats
+type WorkerStats struct {
 	ID int `json:"id"`
 	// State is "joining", "consuming", "paused", "draining" or "stopped".
 	State      string `json:"state"`
@@ -101,83 +101,95 @@ type Totals struct {
 	Expired int64 `json:"expired,omitempty"`
 }
 
-// A snapshot is a worker at one moment.
-type snapshot struct {
-	core.View
-	source.Status
-	state      string
-	generation int32
-	joins      int64
-	limiter    source.Fault
-}
-
-func (w *Worker) snapshot() snapshot {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return snapshot{w.core.View(time.Now()), w.member.Status(), w.state, w.generation, w.joins, w.limiter}
-}
-
-// AddStats adds the worker's part to stats.
-func (w *Worker) AddStats(stats *Stats) {
-	s := w.snapshot()
-	stats.Paused = s.Paused
-	hold := func(p record.Partition, offset int64, reason string, fault source.Fault) {
-		stats.Held = append(stats.Held, HeldPartition{p.Topic, int(p.ID), w.id, offset, fault.Since, reason, firstText(fault.Err)})
+// Stats returns a snapshot. It does no I/O, and is safe at any time.
+func (c *Consumer) Stats() Stats {
+	s := Stats{Name: c.cfg.Name, Group: c.cfg.Group, Workers: []WorkerStats{}, Partitions: []PartitionStats{}}
+	for id, w := range c.workers {
+		snapshot := w.Snapshot()
+		s.addWorker(id, c.cfg.CommitWindow, &snapshot)
+		s.addPartitions(id, &snapshot)
+		s.Totals.add(&snapshot)
 	}
-	for p, fault := range s.Unstarted {
+	if c.limiter != nil {
+		limits := c.limiter.State(time.Now())
+		s.ThrottledSeconds = limits.Held.Seconds()
+		if c.cfg.Adaptive {
+			s.Limit = limits.Limit
+		}
+	}
+	slices.SortFunc(s.Partitions, func(a, b PartitionStats) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
+	slices.SortFunc(s.Held, func(a, b HeldPartition) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
+	return s
+}
+
+func (s *Stats) addWorker(id, window int, w *worker.Snapshot) {
+	var commitErr error
+	for _, p := range w.Partitions {
+		commitErr = cmp.Or(commitErr, p.Commit.Err)
+	}
+	broker := &w.Broker
+	stats := WorkerStats{
+		ID: id, State: string(w.State), Generation: w.Generation, Running: w.Running,
+		WindowUsed: w.WindowUsed, Window: window, BufferedBytes: w.Bytes + broker.Prefetched,
+		LastError: textOf(cmp.Or(broker.Join.Err, broker.Heartbeat.Err, commitErr, broker.Topics.Err)),
+	}
+	if b := w.Oldest; b != nil {
+		stats.Oldest = &BatchStats{
+			Offsets: rangesOf(b.Extents), Messages: b.Size, AgeSeconds: time.Since(b.Started).Seconds(),
+			Attempts: b.Attempts, CutShort: b.Cancelled, LastError: textOf(b.Err),
+		}
+	}
+	s.Workers = append(s.Workers, stats)
+	s.Paused = w.Paused
+}
+
+func (s *Stats) addPartitions(id int, w *worker.Snapshot) {
+	hold := func(p record.Partition, offset int64, reason string, fault source.Fault) {
+		s.Held = append(s.Held, HeldPartition{p.Topic, int(p.ID), id, offset, fault.Since, reason, textOf(fault.Err)})
+	}
+	for p, fault := range w.Broker.Unstarted {
 		hold(p, -1, "no_start", fault)
 	}
-	var commitErr error
-	for _, l := range s.View.Partitions {
-		ps := PartitionStats{Topic: l.Partition.Topic, Partition: int(l.Partition.ID), Worker: w.id, Committed: l.Committed, Paused: l.Paused, LogEnd: -1, Lag: -1}
-		fetching, ok := s.Status.Partitions[l.Partition]
-		ps.LastError = firstText(fetching.Fetch.Err)
-		if ok && fetching.End >= 0 {
-			ps.LogEnd = fetching.End
-			ps.Lag = max(fetching.End-l.Committed, 0)
+	for _, p := range w.Partitions {
+		fetching, known := w.Broker.Partitions[p.Partition]
+		stats := PartitionStats{
+			Topic: p.Partition.Topic, Partition: int(p.Partition.ID), Worker: id, Committed: p.Committed, Paused: p.Paused,
+			LogEnd: -1, Lag: -1, LastError: textOf(fetching.Fetch.Err),
 		}
-		stats.Partitions = append(stats.Partitions, ps)
-		commitErr = cmp.Or(commitErr, l.Commit.Err)
-		if h := l.Held; h != nil {
-			hold(l.Partition, h.Offset, string(h.Cause), source.Fault{Err: h.Err, Since: h.Since})
-		} else if fetching.Fetch.Err != nil && time.Since(fetching.Fetch.Since) >= faultGrace {
-			hold(l.Partition, l.Committed, "fetch_failed", fetching.Fetch)
+		if known && fetching.End >= 0 {
+			stats.LogEnd = fetching.End
+			stats.Lag = max(fetching.End-p.Committed, 0)
 		}
-	}
-
-	ws := WorkerStats{
-		ID: w.id, State: s.state, Generation: s.generation, Running: s.Running,
-		WindowUsed: s.WindowUsed, Window: w.cfg.Window, BufferedBytes: s.Bytes + s.Prefetched,
-		LastError: firstText(s.Join.Err, s.Heartbeat.Err, commitErr, s.Topics.Err),
-	}
-	if s.Paused && ws.State == stateConsuming {
-		ws.State = statePaused
-	}
-	if b := s.Oldest; b != nil {
-		ws.Oldest = &BatchStats{
-			Offsets: rangesOf(b.Extents), Messages: b.Size, AgeSeconds: time.Since(b.Started).Seconds(),
-			Attempts: b.Attempts, CutShort: b.Cancelled, LastError: firstText(b.Err),
+		s.Partitions = append(s.Partitions, stats)
+		if h := p.Held; h != nil {
+			hold(p.Partition, h.Offset, string(h.Cause), source.Fault{Err: h.Err, Since: h.Since})
+		} else if lasting(fetching.Fetch) {
+			hold(p.Partition, p.Committed, "fetch_failed", fetching.Fetch)
 		}
 	}
-	stats.Workers = append(stats.Workers, ws)
-
-	t := &stats.Totals
-	t.Messages += s.Messages
-	t.Batches += s.Batches
-	t.Failed += s.Failed
-	t.Retries += s.Retries
-	t.Panics += w.panics.Load()
-	t.DeadLetters += w.deadLetters.Load()
-	t.Commits += s.Commits
-	t.Rebalances += s.joins
-	t.Expired += s.Expired
 }
 
-func firstText(errs ...error) string {
-	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil }); i >= 0 {
-		return errs[i].Error()
+func (t *Totals) add(w *worker.Snapshot) {
+	t.Messages += w.Messages
+	t.Batches += w.Batches
+	t.Failed += w.Failed
+	t.Retries += w.Retries
+	t.Panics += w.Panics
+	t.DeadLetters += w.DeadLetters
+	t.Commits += w.Commits
+	t.Rebalances += w.Joins
+	t.Expired += w.Expired
+}
+
+func textOf(err error) string {
+	if err == nil {
+		return ""
 	}
-	return ""
+	return err.Error()
 }
 
 func rangesOf(extents []buffer.Extent) []OffsetRange {
