@@ -65,36 +65,51 @@ type Fetcher struct {
 
 // A partition's fields are guarded by Fetcher.mu.
 type partition struct {
-	id          record.Partition
-	leader      cluster.Leader
-	broker      int32 // that it is fetched from: the leader, or until followUntil a follower
-	followUntil time.Time
+	id record.Partition
+	routing
+	identity
+	prefetch
 
+	// These are as in the last source.FetchCredit.
+	stream                    uint64
+	wanted, trickle, degraded bool
+
+	lagging bool   // its last answer left records at the broker
+	largest int    // the size of the largest record batch seen lately
+	served  uint64 // the last response that had records for it
+	end     int64  // the high-water mark, or -1 before it is known
+	endAt   time.Time
+
+	backingOff              bool // after an error
+	backoff                 cluster.Backoff
+	fetchFault, decodeFault source.Fault
+}
+
+// routing is where a partition is fetched from: see route.go.
+type routing struct {
+	leader      cluster.Leader
+	broker      int32 // the leader, or until followUntil a follower
+	followUntil time.Time
+}
+
+// identity is the log that a partition's position belongs to: see identity.go.
+type identity struct {
 	topicID   record.TopicID
 	epochs    record.Epochs // of the stream, up to fetchAt
 	confirmed int32         // the epoch of the last leader that has confirmed the position
 	replaced  bool          // the stream has ended with a reset backwards
+}
 
-	stream                    uint64 // as in the last source.FetchCredit
-	wanted, trickle, degraded bool
-	inTurn, decoding          bool
-
+// prefetch is what has been fetched of a partition, and not yet given to the worker.
+type prefetch struct {
 	fetchAt  int64 // the end of what is queued
 	decodeAt int64 // the end of what the worker has been given
 	queue    []queued
 	bytes    int // in queue
 
-	lagging  bool   // its last answer left records
-	trimmed  bool   // it is not fetched again until it is starved, or that would never end
-	zeroCopy bool   // its last chunk was decoded within zeroCopyTime
-	largest  int    // record batch seen lately
-	served   uint64 // the last response that had records for it
-	end      int64
-	endAt    time.Time
-
-	backingOff              bool // after an error
-	backoff                 cluster.Backoff
-	fetchFault, decodeFault source.Fault
+	inTurn, decoding bool
+	trimmed          bool // some of it was dropped; it is not fetched again until it is starved, or that would never end
+	zeroCopy         bool // its last chunk was decoded within zeroCopyTime
 }
 
 // A queued item is a chunk to decode, or a reset to pass on. It stays at the
@@ -152,7 +167,7 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 	for _, d := range credits {
 		p := f.byID[d.Partition]
 		if p == nil {
-			p = &partition{id: d.Partition, leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader, end: -1}
+			p = &partition{id: d.Partition, routing: routing{leader: cluster.Leader{Broker: cluster.NoLeader}, broker: cluster.NoLeader}, end: -1}
 			added = true
 			f.partitions = append(f.partitions, p)
 			f.byID[p.id] = p
