@@ -56,6 +56,25 @@ func TestEachCheckerFailsOnItsFaultAlone(t *testing.T) {
 			commit(h, first, 1)
 			h.Stored(late)
 		}, nil},
+		"a regression after a seek": {Rules{}, func(h *History) {
+			write(h, 0, 1, 2)
+			commit(h, first, 3)
+			h.Sought(Ref{Partition: part})
+			commit(h, first, 0)
+			commit(h, first, 2)
+			h.Assigned("d", Generation{"b", 2}, []Partition{part})
+			commit(h, Generation{"b", 2}, 1)
+		}, []Guarantee{NoRegression}},
+		"more repeats than a late commit explains": {Rules{Window: 3}, func(h *History) {
+			late := &Commit{Generation: first, Ref: Ref{Partition: part, Offset: 0}}
+			h.Sent(late)
+			write(h, 0)
+			commit(h, first, 1)
+			h.Stored(late)
+			write(h, 0)
+			write(h, 0)
+			commit(h, first, 1)
+		}, []Guarantee{Bounds}},
 		"lag at the end":      {Rules{Complete: true}, func(h *History) { write(h, 0, 1, 2) }, []Guarantee{Progress}},
 		"a repeat":            {Rules{Graceful: true}, func(h *History) { write(h, 0); write(h, 0) }, []Guarantee{HandOver}},
 		"a window overrun":    {Rules{Window: 1}, func(h *History) { write(h, 0, 1) }, []Guarantee{Bounds}},

@@ -26,16 +26,18 @@ type lane struct {
 }
 
 type partition struct {
-	log        []*message // as it is now
-	later      []*message // of the lives to come
-	changes    []Change   // so far
-	seeks      []int64    // so far
-	prefix     int        // log[:prefix] is settled
-	stored     int64
-	seed       int64 // what something else has stored; a consumer may renew it
-	erased     bool  // its commit was, at some time
-	lastSettle time.Time
-	storedAt   int // the step at which stored was; 0 if never
+	log          []*message // as it is now
+	later        []*message // of the lives to come
+	changes      []Change   // so far
+	seeks        []int64    // so far
+	soughtAt     int        // the step at which the last commit of one of those was sent
+	storedSentAt int        // the step at which the commit that is stored was
+	prefix       int        // log[:prefix] is settled
+	stored       int64
+	seed         int64 // what something else has stored; a consumer may renew it
+	erased       bool  // its commit was, at some time
+	lastSettle   time.Time
+	storedAt     int // the step at which stored was; 0 if never
 }
 
 // A turn is the state of one Generation.
@@ -77,6 +79,7 @@ type replay struct {
 	holders    map[holding]*turn
 	sentAt     map[*Commit]int
 	written    map[Ref]time.Time
+	setBack    int // messages that late commits have uncommitted
 }
 
 // Check replays the history so far.
@@ -232,6 +235,9 @@ func (r *replay) sent(c *Commit) {
 	r.Commits++
 	r.sentAt[c] = r.step
 	p := r.partition(c.Partition)
+	if slices.Contains(p.seeks, c.Offset) {
+		p.soughtAt = r.step
+	}
 	for p.prefix < len(p.log) && !p.log[p.prefix].owed() {
 		p.prefix++
 	}
@@ -257,14 +263,22 @@ func (r *replay) sent(c *Commit) {
 }
 
 func (r *replay) stored(c *Commit) {
-	if p := r.partition(c.Partition); c.Offset < p.stored && !r.rules.Rewound && p.seeks == nil {
-		if r.sentAt[c] < p.storedAt {
-			r.LateCommits++
-		} else {
-			r.violate(NoRegression, "the commit %v was sent after offset %d was stored", *c, p.stored)
+	p := r.partition(c.Partition)
+	switch {
+	case c.Offset >= p.stored, r.rules.Rewound:
+	case slices.Contains(p.seeks, c.Offset), p.storedSentAt < p.soughtAt: // a seek, or what follows one that an older commit has overwritten
+	case r.sentAt[c] < p.storedAt:
+		r.LateCommits++
+		for _, m := range p.log {
+			if c.Offset <= m.offset && m.offset < p.stored {
+				r.setBack++
+			}
 		}
+	default:
+		r.violate(NoRegression, "the commit %v was sent after offset %d was stored", *c, p.stored)
 	}
-	r.store(Ref{Partition: c.Partition, Offset: r.partition(c.Partition).worth(c)})
+	r.store(Ref{Partition: c.Partition, Offset: p.worth(c)})
+	p.storedSentAt = r.sentAt[c]
 	if t := r.turns[c.Generation]; t != nil {
 		begun := t.begun[c.Partition]
 		t.open -= len(begun)
@@ -382,12 +396,15 @@ func (r *replay) isolated(stuck Partition, written map[Ref]time.Time, before tim
 
 func (r *replay) conclude() {
 	for _, t := range r.turns {
-		if t.open > 0 {
+		if t.window() > 0 {
+			r.Unclean++
+		}
+		if t.open > t.window() { // a drain has ended by itself, and the broker never heard of it
 			r.Unclean++
 		}
 	}
-	if bound := r.Unclean * r.rules.Window; r.rules.Window > 0 && r.LateCommits == 0 && r.Repeated > bound {
-		r.violate(Bounds, "%d messages were repeated; %d unclean generations allow %d", r.Repeated, r.Unclean, bound)
+	if bound := r.Unclean*r.rules.Window + r.setBack; r.rules.Window > 0 && r.Repeated > bound {
+		r.violate(Bounds, "%d messages were repeated; %d unclean generations and %d late commits allow %d", r.Repeated, r.Unclean, r.LateCommits, bound)
 	}
 	if !r.rules.Complete {
 		return
