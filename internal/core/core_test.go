@@ -1,6 +1,10 @@
 package core
 
 import (
+	"cmp"
+	"flag"
+	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -44,6 +48,8 @@ func drawPlan(t *rapid.T) plan {
 	p.CrashLimit, p.Flow.GiveUps, p.Flow.Per = one("crashes", 0, 0, 1), 2, time.Duration(one("dead-letter limit", 0, 0, 2))*time.Second
 	p.CanGiveUp = p.CanGiveUp || p.CrashLimit > 0
 	p.Flow.Adaptive = one("adaptive", 0, 0, 1) == 1
+	p.CommitInterval = time.Duration(one("commit interval", 0, 0, 700)) * time.Millisecond
+	p.ShortOfEnds = one("stop at end", -1, -1, 0, 4)
 	p.Renews = one("renews", 0, 1) == 1
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
@@ -60,59 +66,6 @@ func drawPlan(t *rapid.T) plan {
 	return p
 }
 
-// play makes one thing happen.
-func (w *world) play(choice uint32) {
-	what, which, bits := choice>>26, int(choice>>18&0xff), choice>>4
-	partition := which % len(w.Logs)
-	switch {
-	case what < 17:
-		w.open(partition)
-		if w.tenures[partition].credit.Wanted {
-			w.fetch(partition, 1+int(bits%9))
-		}
-	case what < 45 && len(w.steps) > 0:
-		passing, permanent := retry.Fault{Err: errSink}, retry.Fault{Err: errSink, Permanent: true}
-		leftOut := retry.Fault{Err: errSink, NotAttempted: true}
-		results := []Result{succeeded, succeeded, succeeded, succeeded, failed(passing), failed(permanent), panicked, {Outcome: NotCalled}, throttling}
-		i := which % len(w.steps)
-		if res := int(bits % 11); res < len(results) && (w.steps[i].kind == calling || res < 5) {
-			w.answer(i, results[res], nil)
-			break
-		}
-		w.answer(i, succeeded, func(k int, _ delivery) retry.Fault {
-			return []retry.Fault{{}, {}, {}, {}, passing, passing, permanent, leftOut}[bits>>(4+3*k)&7]
-		})
-	case what < 52:
-		w.acknowledge(0)
-	case what < 54:
-		w.acknowledge(bits)
-	case what == 54:
-		w.suspend(bits & (bits >> 4))
-	case what == 55 && bits%2 == 0:
-		if s := w.core.Seek(w.now, w.stored[partition].Partition, int64(int(bits/2)%(len(w.Logs[partition])+1)), Direction(which/4%3)); s != nil {
-			w.seeks = append(w.seeks, s)
-		}
-	case what < 59:
-		w.now = w.now.Add(time.Duration([]int{10, 300, 1100, 4000}[bits%4]) * time.Millisecond)
-	case what == 59:
-		w.core.SetPaused(bits%3 == 0)
-	case what == 60:
-		w.reset(partition)
-	case what == 61:
-		w.draining = true
-		w.core.Revoke(w.now, []record.Partition{w.stored[partition].Partition, w.stored[0].Partition})
-	case what == 62:
-		w.draining = true
-		w.core.Stop(w.now, time.Time{}, time.Time{})
-	case what == 63 && bits%2 == 0:
-		for _, t := range w.tenures {
-			t.live = false
-		}
-		w.core.Lose()
-	}
-	w.advance()
-}
-
 // settleDown answers everything, and lets time pass only when the core asks for
 // that, until the partitions from first on are committed to their ends.
 func (w *world) settleDown(guarantee string, first int, fault func(int, delivery) retry.Fault) {
@@ -120,7 +73,7 @@ func (w *world) settleDown(guarantee string, first int, fault func(int, delivery
 }
 
 func (w *world) caughtUp(first int) bool {
-	return len(w.core.operator.seeks) == 0 && !slices.ContainsFunc(w.stored[first:], func(pos source.Position) bool { return pos.Offset < int64(len(w.Logs[pos.Partition.ID])) })
+	return len(w.core.operator.seeks) == 0 && !slices.ContainsFunc(w.stored[first:], func(pos source.Position) bool { return pos.Offset < w.end(pos.Partition) })
 }
 
 // settleDownUnless also ends when interrupted says so, and shows see each step that it answers.
@@ -157,8 +110,15 @@ func (w *world) settleDownUnless(guarantee string, first int, fault func(int, de
 
 func run(p plan) *world {
 	w := newWorld(p)
+	w.fixEnds()
 	for _, choice := range p.Choices {
-		w.play(choice * 0x9e3779b1) // rapid favours small numbers
+		w.play(choice, everyAction)
+	}
+	for len(w.neighbours) > 0 {
+		w.neighbourReturns(dice{})
+	}
+	if w.halted {
+		w.restart()
 	}
 	w.core.SetPaused(false)
 	w.suspend(0)
@@ -170,6 +130,30 @@ func run(p plan) *world {
 // `make soak` runs 100,000 of these.
 func TestSchedules(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) { run(drawPlan(t)) })
+}
+
+var tally = flag.Bool("tally", false, "run TestTally; for the negative controls")
+
+// TestTally goes on after a schedule has failed, and prints how often each guarantee was broken.
+func TestTally(t *testing.T) {
+	if !*tally {
+		t.Skip("for make controls")
+	}
+	broken := map[string]int{}
+	for seed := range 3000 {
+		func() {
+			defer func() {
+				if failure := recover(); failure != nil {
+					guarantee := regexp.MustCompile(`violated "[a-z ]+"`).FindString(fmt.Sprint(failure))
+					broken[cmp.Or(guarantee, "a panic")]++
+				}
+			}()
+			run(rapid.Custom(drawPlan).Example(seed))
+		}()
+	}
+	for guarantee, schedules := range broken {
+		t.Errorf("%s in %d schedules", guarantee, schedules)
+	}
 }
 
 func TestOneSeedGivesOneRun(t *testing.T) {
@@ -414,7 +398,7 @@ func TestACancelledCallThatKeepsItsKeyHoldsOnlyItsPartition(t *testing.T) {
 func TestALossCancelsTheCallsOfALogThatWasReplaced(t *testing.T) {
 	w := backlogs(1, func(c *Config) { c.Processors = 1 })
 	w.fetchAll(0)
-	w.reset(0)
+	w.reset(0, 0)
 	w.advance()
 	require.False(t, w.steps[0].cancelled)
 	w.core.Lose()
@@ -428,10 +412,7 @@ func TestAPausedPartitionHoldsOnlyItself(t *testing.T) {
 		p.Clamped, p.BufferBytes, p.Window = false, plenty, 4*p.Processors
 		w := newWorld(p)
 		for _, choice := range p.Choices[:40] {
-			choice *= 0x9e3779b1
-			if choice>>26 < 54 { // calls fail, and the partition is caught in their retries
-				w.play(choice)
-			}
+			w.play(choice, traffic) // calls fail, and the partition is caught in their retries
 		}
 		w.suspend(1)
 		w.advance()

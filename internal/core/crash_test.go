@@ -2,7 +2,6 @@ package core
 
 import (
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -14,13 +13,6 @@ import (
 	"github.com/kqbatch/kqbatch/internal/retry"
 )
 
-// crash loses all but what the broker has stored.
-func (w *world) crash() {
-	next := newWorld(w.plan)
-	next.stored, next.now = w.stored, w.now
-	*w = *next
-}
-
 func (w *world) marker(i int) resume.CrashMarker {
 	pos := w.stored[i]
 	marker, _ := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
@@ -28,7 +20,8 @@ func (w *world) marker(i int) resume.CrashMarker {
 }
 
 // survive runs to the end of the logs, and crashes whenever a call has a deadly message.
-func (w *world) survive(deadly func(delivery) bool) (crashes int, dead []int64) {
+// forgiven says that some process has settled enough batches before its crash to forgive the earlier ones.
+func (w *world) survive(deadly func(delivery) bool) (crashes int, dead []int64, forgiven bool) {
 	for ; crashes < 20; crashes++ {
 		w.settleDownUnless("progress", 0, nil, func() bool {
 			return slices.ContainsFunc(w.steps, func(s *pending) bool { return s.kind == calling && slices.ContainsFunc(s.messages, deadly) })
@@ -42,9 +35,10 @@ func (w *world) survive(deadly func(delivery) bool) (crashes int, dead []int64) 
 		if w.caughtUp(0) {
 			break
 		}
-		w.crash()
+		forgiven = forgiven || crashes > 0 && w.core.totals.Batches >= int64(2*w.Window)
+		w.restart()
 	}
-	return crashes, dead
+	return crashes, dead, forgiven
 }
 
 func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
@@ -54,9 +48,9 @@ func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
 		p.CanGiveUp = true
 		offset := rapid.IntRange(0, len(p.Logs[0])-1).Draw(t, "offset")
 		p.Logs[0] = p.Logs[0][:offset] + "a" + p.Logs[0][offset+1:]
-		crashes, dead := newWorld(p).survive(func(m delivery) bool { return m.id.ID == 0 && m.offset == int64(offset) })
+		crashes, dead, forgiven := newWorld(p).survive(func(m delivery) bool { return m.id.ID == 0 && m.offset == int64(offset) })
 		require.Equal(t, []int64{int64(offset)}, dead)
-		if 2*p.Window*p.ChunkSize >= len(strings.Join(p.Logs, "")) { // or a crash may be forgiven on the way
+		if !forgiven {
 			require.LessOrEqual(t, crashes, p.CrashLimit+4)
 		}
 	})
@@ -64,7 +58,7 @@ func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
 
 func TestTwoDeadlyMessagesInOneBatchAreBothFound(t *testing.T) {
 	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize, c.Clamped, c.Processors, c.Window = 1, 10, true, 1, 1 })
-	crashes, dead := w.survive(func(m delivery) bool { return m.offset == 3 || m.offset == 6 })
+	crashes, dead, _ := w.survive(func(m delivery) bool { return m.offset == 3 || m.offset == 6 })
 	assert.Equal(t, []int64{3, 6}, dead)
 	assert.Equal(t, 6, crashes)
 }
@@ -74,7 +68,7 @@ func TestADeadlyMessageWaitsUncalledAtTheDeadLetterLimit(t *testing.T) {
 	w.Flow.GiveUps, w.Flow.Per = 1, time.Hour
 	for range 3 {
 		w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
-		w.crash()
+		w.restart()
 	}
 	began := w.now
 	require.True(t, w.limiter.GiveUp(began, 1) == 1)
@@ -91,7 +85,7 @@ func TestADeadlyMessageWaitsUncalledAtTheDeadLetterLimit(t *testing.T) {
 func onTrial(t *testing.T) *world {
 	w := backlogs(1, func(c *Config) { c.CrashLimit, c.ChunkSize = 1, 1 })
 	w.acknowledge(0)
-	w.crash()
+	w.restart()
 	w.settleDownUnless("progress", 0, nil, func() bool { return len(w.steps) > 0 }, nil)
 	require.Equal(t, resume.CrashMarker{Crashes: 2, Until: 1, Strikes: 1}, w.marker(0))
 	return w

@@ -9,13 +9,28 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-func (w *world) checkCall(call Call, s *pending) {
-	direct := !w.RateLimited && !call.Batch.step.permit.Alone // after a wait for a permit or a commit, the edge looks again
-	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes || call.Attempt == 1 && w.core.operator.paused && direct {
-		broken("batches", "a call has %d messages; paused: %v", n, w.core.operator.paused)
+// checkStart sees a batch when it gets its permit. Its call may come later, after a wait for the
+// rate limiter or a commit, and the edge then looks again for a pause or a hold.
+func (w *world) checkStart(b *Batch) {
+	firstCall := b.calls == count(b.state == calling)
+	switch {
+	case firstCall && w.core.operator.paused:
+		broken("batches", "a batch starts during a pause")
+	case w.halted || w.now.Before(w.heldUntil):
+		broken("bounds", "a call starts during a hold, or after a fatal error")
+	case b.step.permit.Alone && len(w.neighbours) > 0:
+		broken("bounds", "a trial starts beside another worker's call")
 	}
-	if w.now.Before(w.heldUntil) && !w.RateLimited {
-		broken("bounds", "a call starts during a hold")
+	for _, r := range b.callRuns() {
+		if id := r.Partition(); w.suspended>>id.ID&1 == 1 || r.Last() >= w.end(id) {
+			broken("batches", "%v is paused, or offset %d is past its end", id, r.Last())
+		}
+	}
+}
+
+func (w *world) checkCall(call Call, s *pending) {
+	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes {
+		broken("batches", "a call has %d messages", n)
 	}
 	first, calls := s.messages[0], 0
 	for _, other := range w.steps {
@@ -27,9 +42,6 @@ func (w *world) checkCall(call Call, s *pending) {
 	for _, m := range s.messages {
 		if w.Scope == sched.PerTopic && m.id.Topic != first.id.Topic || w.Scope == sched.PerPartition && m.id != first.id {
 			broken("batches", "%v shares a batch with %v", m.id, first.id)
-		}
-		if w.suspended>>m.id.ID&1 == 1 && direct {
-			broken("batches", "%v is paused", m.id)
 		}
 		m.begun[m.offset] = true
 		l, ordered := m.lane(w.Order)

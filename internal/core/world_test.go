@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -30,6 +31,8 @@ type plan struct {
 	Logs    []string
 	Choices []uint32
 	Renews  bool // each start position, as if it were an old commit
+	// ShortOfEnds, unless it is negative, is how far before the end of each log fixEnds has the worker stop.
+	ShortOfEnds int
 }
 
 // A tenure is the naive model of one ownership of a partition: one flag for each offset.
@@ -80,6 +83,36 @@ type world struct {
 	seeks     []*Seek // that have yet to replace a tenure
 	effects   uint32  // a checksum of them all
 	decoder   *record.Decoder
+	ends      map[record.Partition]int64
+
+	halted     bool
+	neighbour  *flow.Client  // of a second worker
+	neighbours []flow.Permit // its calls
+}
+
+func (w *world) fixEnds() {
+	if w.ShortOfEnds < 0 {
+		return
+	}
+	w.ends = map[record.Partition]int64{}
+	for i, log := range w.Logs {
+		w.ends[w.stored[i].Partition] = int64(len(log) - w.ShortOfEnds)
+	}
+	w.core.SetEnds(w.ends)
+}
+
+func (w *world) end(id record.Partition) int64 {
+	if w.ends != nil {
+		return w.ends[id]
+	}
+	return int64(len(w.Logs[id.ID]))
+}
+
+// restart loses all but what the broker has stored.
+func (w *world) restart() {
+	next := newWorld(w.plan)
+	next.stored, next.now, next.effects = w.stored, w.now, w.effects
+	*w = *next
 }
 
 func newWorld(p plan) *world {
@@ -87,6 +120,7 @@ func newWorld(p plan) *world {
 	p.TooManyBad = func(err error) error { return err }
 	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
 	w := &world{plan: p, core: New(p.Config), limiter: flow.New(p.Flow).Client(func() {}), now: time.Unix(1e9, 0), decoder: record.NewDecoder(1 << 20)}
+	w.neighbour = w.limiter.Client(func() {})
 	w.owners, w.blocks = map[*Batch][]*tenure{}, map[*record.Block]*tenure{}
 	for i := range p.Logs {
 		w.stored = append(w.stored, source.Position{Partition: record.Partition{Topic: string(rune('a' + i/2)), ID: int32(i)}})
@@ -136,13 +170,19 @@ func (w *world) open(i int) {
 	}
 }
 
-// reset replaces partition i's log with one that is read from its beginning.
-func (w *world) reset(i int) {
-	if t := w.tenures[i]; t.live && t.credit.Stream != 0 && w.commit == nil {
-		w.stored[i] = source.Position{Partition: t.id}
-		w.begin(w.stored[i])
-		w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.credit.Stream, Reset: true})
+// reset says that partition i's log is another from an offset on.
+func (w *world) reset(i int, offset int64) {
+	t := w.tenures[i]
+	if !t.live || t.credit.Stream == 0 || w.commit != nil {
+		return
 	}
+	w.core.Fetched(w.now, &record.Block{Partition: t.id, Stream: t.credit.Stream, Reset: true, Span: spans.Span{From: offset, To: offset}})
+	resumed := w.core.byID[t.id].offsets.Watermark()
+	if resumed > offset || slices.Contains(t.settled[:resumed], false) {
+		broken("no loss", "%v resumes at %d after a truncation to %d", t.id, resumed, offset)
+	}
+	w.stored[i] = source.Position{Partition: t.id, Offset: resumed}
+	w.begin(w.stored[i])
 }
 
 // fetch sends up to n offsets of partition i, if the core wants them.
@@ -210,7 +250,7 @@ func (w *world) answer(i int, res Result, fault func(int, delivery) retry.Fault)
 		}
 		if l, ordered := m.lane(w.Order); f.Err != nil {
 			failedLanes[l] = ordered
-		} else if res.Outcome != NotCalled && (!failedLanes[l] || s.kind == givingUp) {
+		} else if res.Outcome != NotCalled && res.Outcome != Fatal && (!failedLanes[l] || s.kind == givingUp) {
 			done, m.settled[m.offset] = append(done, k), !s.cancelled
 		}
 	}
@@ -261,6 +301,7 @@ func (w *world) turn() *Ready {
 			c.AllowGiveUps(w.now, w.limiter.GiveUp(w.now, request.GiveUps))
 		} else if permit, granted := w.limiter.Acquire(w.now, request.Call); granted {
 			c.StartCall(w.now, permit)
+			w.checkStart(cmp.Or(c.calls.requested.batch, c.batches[len(c.batches)-1]))
 		} else {
 			c.Denied()
 		}
