@@ -65,33 +65,47 @@ var controls = map[string]struct {
 		"internal/core/settle.go", "part := &b.parts[i]\n\t\tranges", "part := &b.parts[i]\nif f := part.partition.finished; f != nil {\nf.Add(buffer.Covers(nil, part.Runs))\n}\nranges"},
 }
 
-func TestEachFaultIsCaught(t *testing.T) {
+func enable(t *testing.T) {
 	if os.Getenv("KQBATCH_CONTROLS") == "" {
 		t.Skip("compiles the library many times: make controls")
 	}
+}
+
+func read(t *testing.T, file string) string {
+	source, err := os.ReadFile(filepath.Join("..", "..", file))
+	require.NoError(t, err)
+	return string(source)
+}
+
+// testWith runs go test with another text in the place of one file of the library.
+func testWith(t *testing.T, file, source string, args ...string) (output string, err error) {
+	dir := t.TempDir()
+	path, err := filepath.Abs(filepath.Join("..", "..", file))
+	require.NoError(t, err)
+	changed := filepath.Join(dir, filepath.Base(file))
+	require.NoError(t, os.WriteFile(changed, []byte(source), 0o600))
+	overlay, err := json.Marshal(map[string]map[string]string{"Replace": {path: changed}})
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), overlay, 0o600))
+	out, err := exec.Command("go", append([]string{"test", "-vet=off", "-overlay", filepath.Join(dir, "overlay.json")}, args...)...).CombinedOutput()
+	return string(out), err
+}
+
+func TestEachFaultIsCaught(t *testing.T) {
+	enable(t)
 	for name, control := range controls {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			dir, replace := t.TempDir(), map[string]string{}
-			path, err := filepath.Abs(filepath.Join("..", "..", control.file))
-			require.NoError(t, err)
-			source, err := os.ReadFile(path)
-			require.NoError(t, err)
-			require.Equal(t, 1, strings.Count(string(source), control.old), "the control no longer fits %s", control.file)
-			replace[path] = filepath.Join(dir, filepath.Base(path))
-			require.NoError(t, os.WriteFile(replace[path], []byte(strings.Replace(string(source), control.old, control.new, 1)), 0o600))
-			overlay, err := json.Marshal(map[string]map[string]string{"Replace": replace})
-			require.NoError(t, err)
-			require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), overlay, 0o600))
-
-			args := []string{"test", "-vet=off", "-overlay", filepath.Join(dir, "overlay.json"), control.test, "-run", "TestSchedules",
-				"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile"}
+			source := read(t, control.file)
+			require.Equal(t, 1, strings.Count(source, control.old), "the control no longer fits %s", control.file)
+			args := []string{control.test, "-run", "TestTally", "-tally"}
 			if control.test == simulation {
-				args = append(args, "-only", `violated "`+string(control.violates))
+				args = []string{control.test, "-run", "TestSchedules", "-only", `violated "` + string(control.violates),
+					"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile"}
 			}
-			out, err := exec.Command("go", args...).CombinedOutput()
+			out, err := testWith(t, control.file, strings.Replace(source, control.old, control.new, 1), args...)
 			require.Error(t, err, "the fault went unnoticed")
-			require.Contains(t, string(out), `violated "`+string(control.violates)+`"`)
+			require.Contains(t, out, `violated "`+string(control.violates)+`"`)
 		})
 	}
 }
