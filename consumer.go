@@ -204,6 +204,9 @@ func (c *Consumer) end(err error) {
 //
 // Stop needs no earlier cancel, and is safe twice and concurrently. Before
 // Start, it returns nil and the consumer never starts.
+//
+// The drain waits for the consumer's own processor, handlers and hooks. Called from one of
+// those, Stop therefore only begins it, gives it DrainTimeout, and returns an error that says so.
 func (c *Consumer) Stop(ctx context.Context) error {
 	c.mu.Lock()
 	c.used = true
@@ -211,6 +214,11 @@ func (c *Consumer) Stop(ctx context.Context) error {
 	c.mu.Unlock()
 	if !started {
 		return nil
+	}
+	if c.calledFrom() != worker.Outside {
+		go c.stopInTime() //nolint:errcheck // Run returns it
+		c.drain()
+		return errStopFromInside
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		for _, w := range c.workers {
@@ -225,6 +233,18 @@ func (c *Consumer) Stop(ctx context.Context) error {
 		<-c.done
 	}
 	return c.err
+}
+
+var errStopFromInside = errors.New("kqbatch: the stop has begun, but the consumer's own processor, handlers and hooks cannot wait for it; Run returns its result")
+
+// calledFrom says whether the present goroutine is running user code for this consumer.
+func (c *Consumer) calledFrom() worker.Caller {
+	for _, w := range c.workers {
+		if caller := w.Caller(); caller != worker.Outside {
+			return caller
+		}
+	}
+	return worker.Outside
 }
 
 // Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at

@@ -15,7 +15,7 @@ import (
 // Hooks observe a consumer. Every field is optional. Hooks are called from many
 // goroutines at once, and what they report on waits for them, so keep them
 // short. A hook that panics is logged and changes nothing else. Hooks may call
-// Stats, Healthy, Pause and Resume, but must not wait for Stop.
+// any method of the Consumer: see Seek and Stop.
 type Hooks struct {
 	// OnBatchStart is called before a batch's first attempt. The values of the
 	// context that it returns reach the processor, the handlers and OnBatchEnd;
@@ -27,7 +27,8 @@ type Hooks struct {
 	OnCommit func(CommitEvent)
 	// OnAssigned is called before a generation's first batch, and again for any
 	// partitions whose start position comes later. Under Cooperative and ServerSide
-	// it comes after each join, and then lists only the partitions that arrive.
+	// it comes after each join, and then lists only the partitions that arrive. Nothing
+	// of those is delivered until it returns, so it may Seek them.
 	OnAssigned func(AssignmentEvent)
 	// OnRevoked is called after the last commit of the partitions that it lists:
 	// all of them under Eager or at a stop, and otherwise those that move.

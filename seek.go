@@ -15,6 +15,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/worker"
 )
 
 // seekPause is the time between two looks at a group that is rebalancing.
@@ -32,6 +33,9 @@ var (
 //
 // Messages that it passes over are never delivered. After an error that comes from ctx
 // or a rebalance, the seek may have taken effect, or may yet; Stats has the commit.
+//
+// To start from offsets that are stored elsewhere, call it in Hooks.OnAssigned. Called from the
+// consumer's processor, a handler or another hook, it does not wait for the commit, which waits for them.
 func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset int64) error {
 	p := record.Partition{Topic: strings.TrimSpace(topic), ID: int32(partition)}
 	if int(p.ID) != partition || !slices.Contains(c.owned(), p) {
@@ -72,7 +76,9 @@ func (c *Consumer) seekAll(ctx context.Context, t time.Time, direction core.Dire
 	}
 	moved := map[record.Partition]bool{}
 	failures := cluster.Failures{} // of partitions that a worker has had
-	for deadline := time.Now().Add(c.cfg.SessionTimeout); ; {
+	deadline := time.Now().Add(c.cfg.SessionTimeout)
+	mayWait := c.calledFrom() != worker.InUserCode // a rebalance waits for such code
+	for {
 		owned := slices.DeleteFunc(c.owned(), func(p record.Partition) bool { return moved[p] })
 		failed := c.seekToTime(ctx, owned, t, direction)
 		for _, p := range owned {
@@ -88,7 +94,7 @@ func (c *Consumer) seekAll(ctx context.Context, t time.Time, direction core.Dire
 			}
 			return notMoved(failures)
 		}
-		if time.Now().After(deadline) || !c.running() || !cluster.Sleep(ctx, seekPause) {
+		if !mayWait || time.Now().After(deadline) || !c.running() || !cluster.Sleep(ctx, seekPause) {
 			for _, p := range pending {
 				failures[p] = cmp.Or(failures[p], err, errNotStarted)
 			}
@@ -150,7 +156,13 @@ func (c *Consumer) seek(ctx context.Context, targets map[record.Partition]cluste
 			}
 		}
 	}
+	mayWait := c.calledFrom() != worker.InUserCode
 	for p, answer := range answers {
+		if !mayWait {
+			delete(failures, p)
+			c.log.Warn("a seek will set the position of a partition", "topic", p.Topic, "partition", p.ID, "offset", targets[p].At)
+			continue
+		}
 		select {
 		case result := <-answer:
 			if result.Stored {

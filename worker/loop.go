@@ -35,6 +35,7 @@ type session struct {
 	revoked, stopping bool
 	over              *core.Released // once it has no partition left, and will get none
 	committing        bool
+	assigning         bool // OnAssigned is running
 }
 
 // spawn runs f beside the loop.
@@ -130,7 +131,7 @@ func (l *loop) change(c source.Change) event {
 	}
 	l.log.Info("draining partitions that move", "generation", c.Generation, "partitions", len(c.Revoked))
 	return func(now time.Time) {
-		if !closed(l.src.Lost()) {
+		if l.over == nil && !closed(l.src.Lost()) {
 			l.core.Revoke(now, c.Revoked)
 		}
 	}
@@ -160,7 +161,23 @@ func (l *loop) open(starts []source.Start) {
 	}
 	l.mu.Unlock()
 	l.starts = append(l.starts, positions...)
-	l.announceAssigned(l.origin, positions)
+	if slices.ContainsFunc(l.cfg.Observers, func(o Observer) bool { return o.Assigned != nil }) {
+		l.awaitAssigned(positions)
+	}
+}
+
+// awaitAssigned runs the hooks beside the loop, so that they can seek. It takes no block until
+// they have returned, so nothing of the new partitions is delivered.
+func (l *loop) awaitAssigned(positions []source.Position) {
+	origin := l.origin
+	l.assigning = true
+	l.spawn(func() event {
+		l.announceAssigned(origin, positions)
+		return func(time.Time) { l.assigning = false }
+	})
+	for l.assigning {
+		l.step(l.wait())
+	}
 }
 
 // wait returns the session's next event, or nil if it is one that step looks for itself.
@@ -168,6 +185,15 @@ func (l *loop) wait() event {
 	l.waits++
 	if l.waits%4 > 0 && len(l.events) > 0 { // far cheaper than the select
 		return l.receive(<-l.events)
+	}
+	if l.over != nil { // and it waits only for OnAssigned
+		return l.receive(<-l.events)
+	}
+	blocks := l.src.Blocks()
+	changes := l.src.Changes()
+	if l.assigning {
+		blocks = nil
+		changes = nil
 	}
 	stop := l.stop.Done()
 	revoked := l.src.Revoked()
@@ -178,11 +204,11 @@ func (l *loop) wait() event {
 		revoked = nil
 	}
 	select {
-	case b := <-l.src.Blocks():
+	case b := <-blocks:
 		return func(now time.Time) { l.core.Fetched(now, b) }
 	case e := <-l.events:
 		return l.receive(e)
-	case c := <-l.src.Changes():
+	case c := <-changes:
 		return l.change(c)
 	case <-l.timer.C:
 		l.timerAt = time.Time{}

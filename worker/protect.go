@@ -28,15 +28,22 @@ func protect(f func() error, next func(outcome)) {
 }
 
 // goProtected runs f on a goroutine of its own, for a caller that has to survive it.
-func (w *Worker) goProtected(f func() error) <-chan outcome {
+func (w *Worker) goProtected(as Caller, f func() error) <-chan outcome {
 	outcomes := make(chan outcome, 1)
-	go protect(f, func(out outcome) { outcomes <- out })
+	go func() {
+		defer w.enterUserCode(as)()
+		protect(f, func(out outcome) { outcomes <- out })
+	}()
 	return outcomes
 }
 
 // shield calls user code whose panic changes nothing but the log.
 func (w *Worker) shield(what string, f func(), logArgs ...any) {
-	out := <-w.goProtected(func() error {
+	w.shieldAs(InUserCode, what, f, logArgs...)
+}
+
+func (w *Worker) shieldAs(as Caller, what string, f func(), logArgs ...any) {
+	out := <-w.goProtected(as, func() error {
 		f()
 		return nil
 	})

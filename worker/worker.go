@@ -30,6 +30,7 @@ type Worker struct {
 	pausedPartitions atomic.Pointer[func(record.Partition) bool]
 
 	panics, deadLetters atomic.Int64
+	callers             sync.Map // the Caller of each goroutine that runs user code
 
 	// mu lets other goroutines see and steer the worker. It is never held while
 	// user code or the broker is called.
