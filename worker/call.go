@@ -90,7 +90,7 @@ func (t *task) throttle(answer *Answer, attempt int) {
 	case answer.UsualHold:
 		answer.Hold = max(answer.Hold, t.pause(attempt, answer.HoldCause))
 	}
-	t.cfg.Limiter.Hold(time.Now(), answer.Hold)
+	t.cfg.Limiter.Hold(time.Now(), answer.Hold, answer.HoldCause)
 	t.log.Seldom("the sink is throttling; every call waits", "pause", answer.Hold, "error", answer.HoldCause)
 }
 

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -63,7 +64,7 @@ const (
 func (c *Core) View(now time.Time) View {
 	oldest := func(chosen func(*Batch) bool) *BatchView {
 		if i := slices.IndexFunc(c.batches, chosen); i >= 0 {
-			return new(c.batches[i].view())
+			return new(c.viewOf(c.batches[i]))
 		}
 		return nil
 	}
@@ -86,7 +87,24 @@ func (c *Core) View(now time.Time) View {
 	return v
 }
 
-func (b *Batch) view() BatchView { return BatchView{b, b.calls, b.step.cancelled, b.err} }
+// viewOf gives the sink's pause as the error of a batch that waits for that, whichever call asked for it.
+func (c *Core) viewOf(b *Batch) BatchView {
+	v := BatchView{b, b.calls, b.step.cancelled, b.err}
+	if limits := &c.calls.limits; limits.HoldCause != nil && !b.hasProcessor() {
+		v.Err = &throttledUntil{limits.HoldUntil, limits.HoldCause}
+	}
+	return v
+}
+
+// throttledUntil makes its text only when asked, because that calls the user's error.
+type throttledUntil struct {
+	until time.Time
+	cause error
+}
+
+func (e *throttledUntil) Error() string {
+	return fmt.Sprintf("the sink has asked for a pause until %s: %v", e.until.Format(time.RFC3339), e.cause)
+}
 
 func (b *Batch) overLimit() bool { return b.retry != nil && b.retry.OverLimit() }
 

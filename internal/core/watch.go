@@ -83,7 +83,7 @@ func (c *Core) announceStall(now time.Time) {
 	}
 	if !oldest.stalled && oldest.worked(now) >= patience {
 		oldest.stalled = true
-		c.notify(Stalled{oldest.view(), used})
+		c.notify(Stalled{c.viewOf(oldest), used})
 	}
 }
 

@@ -34,6 +34,7 @@ type Limiter struct {
 
 	halted    bool
 	holdUntil time.Time
+	holdCause error         // of the latest hold
 	held      time.Duration // in all, up to holdUntil
 	// ramp caps the calls after a setback. Each call that the sink then takes raises it by
 	// two, so it triples in the time of a call.
@@ -78,10 +79,11 @@ func (l *Limiter) room(r Request) int {
 }
 
 // Hold lets no call start for d. It is for a caller that knows sooner than its worker can report.
-func (l *Limiter) Hold(now time.Time, d time.Duration) {
+func (l *Limiter) Hold(now time.Time, d time.Duration, cause error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.hold(now, d)
+	l.holdCause = cause
 }
 
 // Halt lets no call start ever again.
@@ -123,6 +125,7 @@ func (l *Limiter) setBack(p Permit, ramp int) {
 type State struct {
 	Limit     int           // on calls at once
 	HoldUntil time.Time     // zero unless calls are held
+	HoldCause error         // of that hold
 	Held      time.Duration // so far
 	Halted    bool
 	Hung      int // calls
@@ -136,6 +139,7 @@ func (l *Limiter) State(now time.Time) State {
 	s := State{Limit: l.limit(), Held: l.held, Halted: l.halted, Hung: l.hung, Poisons: l.poisons}
 	if now.Before(l.holdUntil) {
 		s.HoldUntil = l.holdUntil
+		s.HoldCause = l.holdCause
 		s.Held -= l.holdUntil.Sub(now)
 	}
 	return s

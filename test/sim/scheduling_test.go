@@ -4,8 +4,14 @@ package sim
 
 import (
 	"context"
+	"errors"
 	"log/slog"
+	"testing"
 	"time"
+
+	"github.com/segmentio/kafka-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/kqbatch/kqbatch"
 )
@@ -21,4 +27,23 @@ func (w *world) run(cfg kqbatch.Config, process kqbatch.ProcessorFunc, opts ...k
 		defer cancel()
 		_ = c.Stop(ctx) // some tests leave calls running
 	}
+}
+
+func TestAStallThatThrottlingCausesNamesIt(t *testing.T) {
+	timed(t, 1, func(t *testing.T, w *world) {
+		w.fill(topic, 0, 2, 1)
+		lateFirstCall := kqbatch.WithHooks(kqbatch.Hooks{OnBatchStart: func(ctx context.Context, b kqbatch.BatchStart) context.Context {
+			if b.Messages[0].Offset == 0 {
+				time.Sleep(time.Second)
+			}
+			return ctx
+		}})
+		c, stop := w.run(kqbatch.Config{ChunkSize: 1}, func(context.Context, []kafka.Message) error {
+			return kqbatch.Throttled(errors.New("the quota is spent"), time.Hour)
+		}, lateFirstCall)
+		defer stop()
+		time.Sleep(6 * time.Minute)
+		require.ErrorIs(t, c.Healthy(), kqbatch.ErrStalled)
+		assert.ErrorContains(t, c.Healthy(), "the quota is spent")
+	})
 }
