@@ -73,6 +73,7 @@ type Partition struct {
 	changed bool
 	stream
 
+	since   time.Time     // if it is set, the first messages count as waiting from then
 	inbox   []*block      // received, and not wholly admitted
 	inboxed int           // messages in it
 	turn    *list.Element // among those that wait for admission
@@ -249,6 +250,9 @@ func (p *Partition) Position(offset int64) source.Position {
 
 // Epochs says which leader wrote what has been received. The caller must not keep or change it.
 func (p *Partition) Epochs() record.Epochs { return p.epochs }
+
+// WaitingSince has the first messages that arrive count as waiting for a batch from an earlier time.
+func (p *Partition) WaitingSince(since time.Time) { p.since = since }
 
 // SkipSettled says which offsets an earlier owner has settled. Admit passes over those.
 func (p *Partition) SkipSettled(settled spans.Set) { p.settled = slices.Clone(settled) }

@@ -3,6 +3,7 @@ package buffer
 import (
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/alarm"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/internal/spans"
@@ -49,6 +50,8 @@ func (b *Buffer) Add(now time.Time, p *Partition, fetched *record.Block) (kept b
 		return true, expired
 	}
 	if fetched.Len() > 0 {
+		held.since = p.since
+		p.since = time.Time{}
 		p.large = fetched.Large()
 		p.lastBlock = fetched.Span.From
 		b.sawLarge = b.sawLarge || p.large
@@ -61,7 +64,7 @@ func (b *Buffer) Add(now time.Time, p *Partition, fetched *record.Block) (kept b
 		b.inboxes++
 		trickle := !wasLagging && !p.lagging && fetched.Len() < b.cfg.ChunkSize
 		if trickle { // which does not queue behind backlogs
-			held.since = now
+			held.since = alarm.Earliest(held.since, now)
 		}
 		b.joinLine(p, trickle)
 	}

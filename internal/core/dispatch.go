@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/alarm"
 	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/commit"
 	"github.com/kqbatch/kqbatch/internal/flow"
@@ -30,6 +31,9 @@ type dispatcher struct {
 	conditions sched.Conditions
 	admission  buffer.Admission
 	warned     bool // of a batch that went short
+	// waitingSince is when the oldest partial batch began that a rebalance has dropped, until the
+	// next batch is cut. Its wait goes on, or frequent rebalances would keep it from ever being flushed.
+	waitingSince time.Time
 }
 
 // A choice is the step with the best claim to a processor: of a batch that waits, or else of a new
@@ -229,6 +233,7 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 		c.notify(ShortBatch{b.Size, c.buffer.Bytes()})
 	}
 
+	c.calls.waitingSince = time.Time{}
 	c.track(b)
 	slot := &commit.Slot{}
 	for i, e := range b.Extents {
@@ -237,6 +242,13 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 	c.batches = append(c.batches, b)
 	c.count(b, +1)
 	return b
+}
+
+// rememberWait notes since when p's partial batch has waited, before that is dropped.
+func (c *Core) rememberWait(p *partition) {
+	if offer, flushAt := p.buffer.Offer(); offer.Count > 0 {
+		c.calls.waitingSince = alarm.Earliest(c.calls.waitingSince, flushAt.Add(-c.cfg.FlushInterval))
+	}
 }
 
 func (c *Core) cutOldest(b *Batch, next choice) {

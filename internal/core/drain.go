@@ -64,6 +64,7 @@ func (c *Core) Revoke(now time.Time, ids []record.Partition) {
 	var partitions []*partition
 	for _, id := range ids {
 		if p := c.byID[id]; p != nil {
+			c.rememberWait(p)
 			// A message that waits below a dispatched one still runs. Otherwise the commit would
 			// stop at it, and the next owner would repeat what has finished.
 			c.buffer.DropWaiting(p.buffer, p.buffer.CutEnd())
@@ -97,6 +98,7 @@ func (c *Core) beginDrain(now time.Time, partitions []*partition, cutoff, deadli
 // Lose ends every partition at once: they may have another owner.
 func (c *Core) Lose() {
 	for _, p := range c.partitions {
+		c.rememberWait(p)
 		p.state = draining
 	}
 	c.cancelLeaving()

@@ -61,6 +61,7 @@ func byID(a, b *partition) int { return a.id.Compare(b.id) }
 func (c *Core) Open(now time.Time, start source.Start) {
 	c.sched.ExpectFetches(now)
 	p := c.open(start.Position, c.commits.Open(now, start))
+	p.buffer.WaitingSince(c.calls.waitingSince)
 	c.readMetadata(p, start)
 }
 

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -45,5 +46,26 @@ func TestAStallThatThrottlingCausesNamesIt(t *testing.T) {
 		time.Sleep(6 * time.Minute)
 		require.ErrorIs(t, c.Healthy(), kqbatch.ErrStalled)
 		assert.ErrorContains(t, c.Healthy(), "the quota is spent")
+	})
+}
+
+func TestTheWaitOfAPartialBatchOutlastsRebalances(t *testing.T) {
+	timed(t, 4, func(t *testing.T, w *world) {
+		for p := range int32(4) {
+			w.fill(topic, p, 5, 1)
+		}
+		var written atomic.Int32
+		join := func() (stop func()) {
+			_, stop = w.run(kqbatch.Config{FlushInterval: 10}, func(_ context.Context, msgs []kafka.Message) error {
+				written.Add(int32(len(msgs)))
+				return nil
+			})
+			return stop
+		}
+		defer join()()
+		time.Sleep(6 * time.Second)
+		defer join()()
+		time.Sleep(5 * time.Second)
+		assert.EqualValues(t, 10, written.Load(), "those of the partitions that have stayed")
 	})
 }
