@@ -119,6 +119,15 @@ func (a *Accumulator[T]) DeleteFunc(del func(T) bool) {
 	}
 }
 
+// Replace swaps each waiting item, in no order, for one of the same weight, size and lane.
+func (a *Accumulator[T]) Replace(with func(T) T) {
+	for i := range a.entries {
+		if e := &a.entries[i]; e.weight > 0 {
+			e.item = with(e.item)
+		}
+	}
+}
+
 // Deadline returns the time at which Cut will give a partial batch. It reports
 // false if no item is waiting whose lane is free.
 func (a *Accumulator[T]) Deadline() (time.Time, bool) {

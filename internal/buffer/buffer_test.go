@@ -185,6 +185,7 @@ func TestEachMessageIsInOnePlaceAndIsChargedFor(t *testing.T) {
 			},
 			"rewind": func(t *rapid.T) { w.Rewind(one(t).Partition) },
 			"": func(t *rapid.T) {
+				w.Compact()
 				for _, p := range w.ToShed() {
 					w.Rewind(p)
 				}

@@ -15,6 +15,8 @@ type memory struct {
 	trickling bool         // the same
 	sawLarge  bool         // a large block has come, at some time
 	stuck     []*Partition // the degraded ones
+
+	turnedSparse int // bytes of blocks: see compact.go
 }
 
 // A tier is how full the buffer is. A partition gets blocks only below its own ceiling, so each
@@ -164,7 +166,11 @@ func (b *Buffer) free(r Run) {
 }
 
 func (b *Buffer) freeRecords(held *block, n int) {
+	wasSparse := held.sparse()
 	held.unsettled -= n
+	if held.sparse() && !wasSparse && b.cfg.KeyHash != nil {
+		b.turnedSparse += held.Size()
+	}
 	if held.unsettled == 0 {
 		b.chargeBlock(held, -held.Size())
 		b.Discard(held.Block)

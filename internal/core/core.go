@@ -151,6 +151,7 @@ func (c *Core) Finish(now time.Time) *Ready {
 	c.endSeeks(func(s *Seek) bool { return s.partition.state == ended })
 	c.excuseWaiting(now)
 	c.refresh()
+	c.buffer.Compact()
 	for _, p := range c.buffer.ToShed() {
 		c.rewind(c.byID[p.ID()])
 	}

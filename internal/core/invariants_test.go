@@ -115,7 +115,9 @@ func (w *world) checkState() {
 			}
 		}
 	}
-	if bytes != w.core.buffer.Bytes() {
+	// The world does not see the blocks that Compact makes. The buffer's own model does.
+	copies := w.Order == resume.ByKey && w.BufferBytes < plenty
+	if counted := w.core.buffer.Bytes(); counted < bytes || counted > bytes && !copies {
 		broken("bounds", "the partitions hold %d bytes, and the buffer counts %d", bytes, w.core.buffer.Bytes())
 	}
 }

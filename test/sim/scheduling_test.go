@@ -3,8 +3,10 @@
 package sim
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync/atomic"
 	"testing"
@@ -13,6 +15,7 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch"
 )
@@ -67,5 +70,35 @@ func TestTheWaitOfAPartialBatchOutlastsRebalances(t *testing.T) {
 		defer join()()
 		time.Sleep(5 * time.Second)
 		assert.EqualValues(t, 10, written.Load(), "those of the partitions that have stayed")
+	})
+}
+
+func TestOneStuckKeyPinsLittleMemory(t *testing.T) {
+	const messages, keys = 150_000, 1000
+	timed(t, 1, func(t *testing.T, w *world) {
+		records := make([]*kgo.Record, messages)
+		for i := range records {
+			records[i] = &kgo.Record{Topic: topic, Key: fmt.Append(nil, i%keys), Value: fmt.Appendf(nil, "%0100d", i)}
+		}
+		must(w.producer.ProduceSync(t.Context(), records...).FirstErr())
+		var mended atomic.Bool
+		cfg := kqbatch.Config{Ordering: kqbatch.ByKey, CommitWindow: 10_000, BufferBytes: 8 << 20, MaxRetry: kqbatch.RetryForever, ReuseBuffers: true}
+		c, stop := w.run(cfg, func(ctx context.Context, msgs []kafka.Message) error {
+			var failed kqbatch.BatchError
+			for _, m := range msgs {
+				source, _ := kqbatch.SourceOf(ctx, m)
+				if !bytes.Equal(m.Value, records[m.Offset].Value) || source.LeaderEpoch < 0 {
+					t.Errorf("offset %d has the value %q, from %+v", m.Offset, m.Value, source)
+				}
+				if string(m.Key) == "7" && !mended.Load() {
+					failed.Add(m, assert.AnError)
+				}
+			}
+			return failed.Err()
+		})
+		defer stop()
+		require.True(t, within(time.Minute, func() bool { return c.Stats().Totals.Messages == messages-messages/keys }), "%+v", c.Stats().Totals)
+		mended.Store(true)
+		assert.True(t, within(time.Minute, func() bool { return c.Stats().Partitions[0].Committed == messages }))
 	})
 }
