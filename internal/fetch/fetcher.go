@@ -7,6 +7,7 @@
 package fetch
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"slices"
@@ -49,18 +50,18 @@ type Fetcher struct {
 	ctx     context.Context
 	running sync.WaitGroup
 
-	mu           sync.Mutex
-	canFetch     sync.Cond
-	canDecode    sync.Cond
-	partitions   []*partition
-	byID         map[record.Partition]*partition
-	turns        []*partition     // for a decoder; one may have ceased to be decodable
-	metadata     cluster.Metadata // nil until it is known
-	started      map[int32]bool   // the brokers that have a goroutine
-	leaders      int              // brokers that serve any of the partitions
-	responses    uint64
-	leadersUntil time.Time // no follower is asked for until then
-	afterUnlock  []func()
+	mu                 sync.Mutex
+	canFetch           sync.Cond
+	canDecode          sync.Cond
+	partitions         []*partition
+	byID               map[record.Partition]*partition
+	turns              []*partition     // for a decoder; one may have ceased to be decodable
+	metadata           cluster.Metadata // nil until it is known
+	started            map[int32]bool   // the brokers that have a goroutine
+	leaders            int              // brokers that serve any of the partitions
+	responses, decodes uint64           // so far
+	leadersUntil       time.Time        // no follower is asked for until then
+	afterUnlock        []func()
 }
 
 // A partition's fields are guarded by Fetcher.mu.
@@ -107,6 +108,7 @@ type prefetch struct {
 	queue    []queued
 	bytes    int // in queue
 
+	lastTurn         uint64 // the number of its last turn with a decoder
 	inTurn, decoding bool
 	trimmed          bool // some of it was dropped; it is not fetched again until it is starved, or that would never end
 	zeroCopy         bool // its last chunk was decoded within zeroCopyTime
@@ -164,6 +166,7 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 	f.mu.Lock()
 	defer f.unlockAndLog()
 	added := false
+	turns := len(f.turns)
 	for _, d := range credits {
 		p := f.byID[d.Partition]
 		if p == nil {
@@ -192,6 +195,9 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 		if p.starved() || p.degraded {
 			f.canFetch.Broadcast()
 		}
+	}
+	if len(f.turns) > turns+1 { // the room that has come may not last for all, so the longest-waiting go first
+		slices.SortStableFunc(f.turns, func(a, b *partition) int { return cmp.Compare(a.lastTurn, b.lastTurn) })
 	}
 	if !added {
 		return

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -100,5 +101,45 @@ func TestOneStuckKeyPinsLittleMemory(t *testing.T) {
 		require.True(t, within(time.Minute, func() bool { return c.Stats().Totals.Messages == messages-messages/keys }), "%+v", c.Stats().Totals)
 		mended.Store(true)
 		assert.True(t, within(time.Minute, func() bool { return c.Stats().Partitions[0].Committed == messages }))
+	})
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+func TestEveryBacklogBeginsEarlyInASmallBuffer(t *testing.T) {
+	const partitions, each = 200, 1000
+	timed(t, partitions, func(t *testing.T, w *world) {
+		for p := range int32(partitions) {
+			for range 10 {
+				w.fill(topic, p, each/10, 100)
+			}
+		}
+		var (
+			mu          sync.Mutex
+			begun       = map[int]bool{}
+			done, whole int // messages: so far, and when the last partition began
+		)
+		c, stop := w.run(kqbatch.Config{BufferBytes: 1 << 20}, func(ctx context.Context, msgs []kafka.Message) error {
+			err := sleep(ctx, 20*time.Millisecond)
+			mu.Lock()
+			defer mu.Unlock()
+			for _, m := range msgs {
+				if !begun[m.Partition] {
+					begun[m.Partition], whole = true, done
+				}
+				done++
+			}
+			return err
+		})
+		defer stop()
+		require.True(t, within(5*time.Minute, func() bool { return c.Stats().Totals.Messages == partitions*each }))
+		t.Logf("the last partition began at %d %% of the run", 100*whole/done)
+		assert.Less(t, whole, done/4)
 	})
 }
