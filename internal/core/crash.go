@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/alarm"
 	"github.com/kqbatch/kqbatch/internal/commit"
 	"github.com/kqbatch/kqbatch/internal/flow"
 	"github.com/kqbatch/kqbatch/internal/quarantine"
@@ -15,6 +16,9 @@ import (
 type search struct {
 	suspects []*partition // those with crashes that are not forgiven
 	trial    trial
+
+	waitingSince time.Time // for the other calls to end, before a trial; zero if none waits
+	resumeAt     time.Time // until then, the calls of isolated partitions run like any other
 }
 
 // A trial is one call that runs alone in the process. It waits for the commit that blames it, and
@@ -26,8 +30,30 @@ type trial struct {
 	cleared   bool
 }
 
-// trialTime is how long a call is blamed. One that hangs is more likely to be killed than to kill.
-const trialTime = 10 * time.Second
+const (
+	// trialTime is how long a call is blamed. One that hangs is more likely to be killed than to kill.
+	trialTime = 10 * time.Second
+	// No other call starts while a trial waits for the running ones. So after trialPatience behind
+	// a call that hangs, the search rests for searchPause. It blames no call meanwhile.
+	trialPatience = 30 * time.Second
+	searchPause   = 5 * time.Minute
+)
+
+// asksForTrial reports whether the next call of an isolated partition is to run alone.
+func (c *Core) asksForTrial(now time.Time) bool {
+	s := &c.search
+	if now.Before(s.resumeAt) {
+		return false
+	}
+	s.waitingSince = alarm.Earliest(s.waitingSince, now)
+	if c.calls.limits.Hung == 0 || !c.alarm.Due(now, s.waitingSince.Add(trialPatience)) {
+		return true
+	}
+	s.waitingSince = time.Time{}
+	s.resumeAt = now.Add(searchPause)
+	c.notify(SearchPaused{searchPause})
+	return false
+}
 
 func (c *Core) searchConfig() quarantine.Config {
 	return quarantine.Config{CrashLimit: c.cfg.CrashLimit, Window: c.cfg.Window}
@@ -96,6 +122,7 @@ func (c *Core) beginTrial(now time.Time, b *Batch) {
 	_, fresh, alone := b.retry.Alone()
 	p.crashes.Blame(b.messages[last].First(), alone && fresh)
 	c.enter(now, b, awaitingCommit)
+	c.search.waitingSince = time.Time{}
 	c.search.trial = trial{partition: p, batch: b, barrier: c.commits.Barrier(p.commit)}
 }
 

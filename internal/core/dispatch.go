@@ -85,6 +85,9 @@ func (c *Core) endDispatch() {
 		c.report(flow.Report{Event: flow.Withdrawn})
 	}
 	c.calls.inLine = c.calls.denied
+	if !c.calls.denied {
+		c.search.waitingSince = time.Time{}
+	}
 }
 
 // NextRequest returns what the next step needs of the shared limiter, or false if no step can start.
@@ -109,14 +112,14 @@ func (c *Core) NextRequest(now time.Time) (Request, bool) {
 		case c.calls.rateLimited != nil:
 			return Request{}, false
 		default:
-			return Request{Call: c.requestFor(next.partition)}, true
+			return Request{Call: c.requestFor(now, next.partition)}, true
 		}
 	}
 	return Request{}, false
 }
 
-func (c *Core) requestFor(p *partition) flow.Request {
-	return flow.Request{Degraded: c.degraded(p), Hanging: c.calls.hung[p.id] > 0, Alone: p.crashes.Isolated()}
+func (c *Core) requestFor(now time.Time, p *partition) flow.Request {
+	return flow.Request{Degraded: c.degraded(p), Hanging: c.calls.hung[p.id] > 0, Alone: p.crashes.Isolated() && c.asksForTrial(now)}
 }
 
 // Denied says that the limiter has no permit for the call that was requested.
@@ -191,12 +194,8 @@ func (c *Core) conditions(now time.Time) *sched.Conditions {
 		Width:     c.width(),
 		FreeSlots: c.cfg.Window - c.commits.WindowUsed(),
 		DrainOpen: !c.drain.shut && c.hasTime(now),
-		Hung:      c.calls.limits.Hung > 0,
 	}
 	conditions.HealthyFull, conditions.DegradedFull = c.buffer.Full()
-	if conditions.Hung && len(c.search.suspects) > 0 {
-		c.alarm.Set(now.Add(watchPeriod))
-	}
 	return conditions
 }
 

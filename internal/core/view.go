@@ -58,6 +58,7 @@ const (
 	DeadLetters  Cause = "dead_letters"
 	OverLimit    Cause = "dead_letter_limit"
 	CommitFailed Cause = "commit_failed"
+	CrashSearch  Cause = "crash_search"
 )
 
 // View changes nothing.
@@ -126,6 +127,13 @@ func (c *Core) eachHeld(now time.Time, yield func(*partition, Held)) {
 				held.Err = u
 			}
 			yield(p, held)
+		}
+	}
+	if since := c.search.waitingSince; !since.IsZero() && now.Sub(since) >= asideAge {
+		for _, p := range c.search.suspects {
+			if p.state != ended && p.crashes.Isolated() && p.sched.Active() > 0 {
+				yield(p, Held{p.id, p.offsets.Watermark(), since, CrashSearch, nil})
+			}
 		}
 	}
 	for _, p := range c.partitions {

@@ -63,13 +63,7 @@ func (c *Client) Acquire(now time.Time, r Request) (Permit, bool) {
 // yieldsTo decides between a call that must run alone and one that need not. The one that asked
 // first goes first. Otherwise the first kind would never find the consumer idle, or never leave it.
 func (c *Client) yieldsTo(other *Client) bool {
-	if other.turn > c.turn {
-		return false
-	}
-	if other.request.Alone {
-		return c.hung == 0
-	}
-	return c.room(other.request) > 0
+	return other.turn < c.turn && (other.request.Alone || c.room(other.request) > 0)
 }
 
 func (c *Client) before(other *Client) bool {

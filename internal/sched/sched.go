@@ -67,8 +67,6 @@ type Conditions struct {
 	FreeSlots int // of the window; -1 if that is one over
 	// DrainOpen says that a partition which is draining may begin a batch.
 	DrainOpen bool
-	// Hung says that a call of the consumer may not end soon, so that none could run alone.
-	Hung bool
 	// The buffer has no room in which a partial batch could grow: of a healthy partition, and of a degraded one.
 	HealthyFull, DegradedFull bool
 }

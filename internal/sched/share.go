@@ -38,7 +38,7 @@ func (s *Scheduler) MayCall(p *Partition, c *Conditions) bool {
 	case status.Stopped:
 		return false
 	case status.Isolated:
-		return !c.Hung && !status.CommitFailing
+		return !status.CommitFailing
 	case p.failing:
 		return p.running < max(1, c.Width/s.partitions)
 	case p.running < min(earned, c.Width-others):
