@@ -34,7 +34,7 @@ func (w *Worker) report(notice core.Notice) {
 		case n.Strikes > 0 && n.Suspect >= n.Offset:
 			w.log.Error("the process ended while one message ran alone", append(args, "suspect", n.Suspect, "times", n.Strikes)...)
 		case n.Until > n.Offset:
-			w.log.Error("the process ended while one batch ran alone; running its messages one by one", append(args, "last", n.Until-1)...)
+			w.log.Error("the process ended while one batch ran alone; running its messages one by one, or in pieces if they are many", append(args, "last", n.Until-1)...)
 		default:
 			w.log.Warn("CrashLimit is reached; running the partition's batches alone", args...)
 		}

@@ -119,8 +119,8 @@ func (c *Core) checkForPoison(b *Batch) {
 func (c *Core) beginTrial(now time.Time, b *Batch) {
 	last := b.step.messages[len(b.step.messages)-1]
 	p := b.partitionOf(last)
-	_, fresh, alone := b.retry.Alone()
-	p.crashes.Blame(b.messages[last].First(), alone && fresh)
+	_, fresh, _ := b.retry.Alone()
+	p.crashes.Blame(b.messages[b.step.messages[0]].First(), b.messages[last].First(), fresh)
 	c.enter(now, b, awaitingCommit)
 	c.search.waitingSince = time.Time{}
 	c.search.trial = trial{partition: p, batch: b, barrier: c.commits.Barrier(p.commit)}

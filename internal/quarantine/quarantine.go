@@ -8,7 +8,7 @@
 //  2. From CrashLimit crashes on, the partition is isolated. Each of its calls runs alone in the
 //     process, between a commit that blames it and one that clears it.
 //  3. A blamed call of many messages sets the marker's Until. The messages below that are then
-//     called singly.
+//     called singly, or in smaller pieces first if they are many.
 //  4. A blamed call of one message is a strike. At two, the message is poison: it is given up on
 //     without another call.
 //
@@ -16,12 +16,18 @@
 package quarantine
 
 import (
+	"math"
 	"slices"
 
 	"github.com/kqbatch/kqbatch/internal/resume"
 )
 
-const poisonStrikes = 2
+const (
+	poisonStrikes = 2
+	// maxSingles is the most suspects that are called one by one. Of n that are more, each call
+	// has √n, which costs one more crash. Halving them would cost one for each halving.
+	maxSingles = 256
+)
 
 // Config is validated.
 type Config struct {
@@ -78,20 +84,31 @@ func (p *Partition) Marker() resume.CrashMarker {
 // Pieces returns the sizes of the calls into which a batch with these offsets is divided.
 func (p *Partition) Pieces(offsets []int64) []int {
 	suspects, _ := slices.BinarySearch(offsets, p.found.Until)
-	sizes := slices.Repeat([]int{1}, suspects)
+	size := 1
+	if suspects > maxSingles {
+		size = int(math.Sqrt(float64(suspects)))
+	}
+	var sizes []int
+	for left := suspects; left > 0; left -= size {
+		sizes = append(sizes, min(size, left))
+	}
 	if rest := len(offsets) - suspects; rest > 0 {
 		sizes = append(sizes, rest)
 	}
 	return sizes
 }
 
-// Blame has the marker name a call whose last message is at an offset. Only a call of one message
+// Blame has the marker name the call of the messages from first to last. Only a call of one message
 // that has never come back from another is a strike: retries fill the time in which a process that
 // has stalled is killed from outside.
-func (p *Partition) Blame(last int64, strike bool) {
+func (p *Partition) Blame(first, last int64, fresh bool) {
 	p.blame = p.found
+	if first < last {
+		p.blame.Until = last + 1
+		return
+	}
 	p.blame.Until = max(p.found.Until, last+1)
-	if !strike {
+	if !fresh {
 		return
 	}
 	p.blame.Suspect = last

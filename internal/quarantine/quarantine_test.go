@@ -55,7 +55,7 @@ func (s *search) call(p *Partition, offsets []int64) (survived bool) {
 		return true
 	}
 	if p.Isolated() {
-		p.Blame(offsets[len(offsets)-1], len(offsets) == 1)
+		p.Blame(offsets[0], offsets[len(offsets)-1], true)
 	}
 	s.stored = p.Marker()
 	s.calls++
@@ -79,7 +79,15 @@ func TestExactlyTheDeadlyMessagesAreFound(t *testing.T) {
 		}
 		s.run(t)
 		require.Equal(t, slices.Sorted(maps.Keys(s.deadly)), s.found)
-		require.LessOrEqual(t, s.crashes, s.cfg.CrashLimit+3*len(s.deadly))
+		require.LessOrEqual(t, s.crashes, s.cfg.CrashLimit+(3+int(min(s.chunk/(maxSingles+1), 1)))*len(s.deadly))
 		require.Zero(t, s.stored, "a drain at the end of the log leaves no marker")
 	})
+}
+
+func TestALargeBatchIsSearchedInFewCalls(t *testing.T) {
+	s := &search{cfg: Config{CrashLimit: 1, Window: 1}, size: 10_000, chunk: 10_000, deadly: map[int64]bool{9099: true}}
+	s.run(t)
+	require.Equal(t, []int64{9099}, s.found)
+	require.Equal(t, 5, s.crashes)
+	require.Less(t, s.calls, 200)
 }
