@@ -21,6 +21,7 @@ type loop struct {
 	timer      *time.Timer
 	timerAt    time.Time
 	waits      uint8
+	keptAt     time.Time // of the last snapshot that it kept
 
 	session
 }

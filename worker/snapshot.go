@@ -34,15 +34,40 @@ type Snapshot struct {
 	Panics, DeadLetters int64
 }
 
+// A probe must not wait for the loop's work. So if the loop is busy for snapshotPatience, Snapshot
+// has the one that the loop has kept, which is from at most keepPeriod before that work began.
+const (
+	snapshotPatience = 100 * time.Millisecond
+	keepPeriod       = time.Second
+)
+
 // Snapshot may be called at any time, from any goroutine.
 func (w *Worker) Snapshot() Snapshot {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	s := Snapshot{View: w.core.View(time.Now()), Status: w.status, Broker: w.member.Status(), Panics: w.panics.Load(), DeadLetters: w.deadLetters.Load()}
+	refreshed := make(chan struct{})
+	go func() {
+		defer close(refreshed)
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.keepSnapshot(time.Now())
+	}()
+	select {
+	case <-refreshed:
+	case <-time.After(snapshotPatience):
+	}
+	s := *w.kept.Load()
+	s.Broker = w.member.Status()
+	s.Panics = w.panics.Load()
+	s.DeadLetters = w.deadLetters.Load()
+	return s
+}
+
+// keepSnapshot is called with w.mu held.
+func (w *Worker) keepSnapshot(now time.Time) {
+	s := &Snapshot{View: w.core.View(now), Status: w.status}
 	if s.Paused && s.State == consuming {
 		s.State = paused
 	}
-	return s
+	w.kept.Store(s)
 }
 
 func (w *Worker) setState(state State) {

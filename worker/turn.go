@@ -13,6 +13,10 @@ import (
 func (l *loop) step(e event) {
 	l.mu.Lock()
 	now := time.Now()
+	if now.Sub(l.keptAt) >= keepPeriod {
+		l.keptAt = now
+		l.keepSnapshot(now)
+	}
 	l.steerCore(now) // first, so that nothing that a cancellation caused is taken for a failure
 	if e != nil {
 		e(now)

@@ -30,6 +30,7 @@ type Worker struct {
 	pausedPartitions atomic.Pointer[func(record.Partition) bool]
 
 	panics, deadLetters atomic.Int64
+	kept                atomic.Pointer[Snapshot]
 	callers             sync.Map // the Caller of each goroutine that runs user code
 
 	// mu lets other goroutines see and steer the worker. It is never held while
@@ -57,6 +58,7 @@ func New(id int, cfg Config, member source.Member) *Worker {
 	}
 	w.core = core.New(cfg.decisions())
 	w.permits = cfg.Limiter.Client(w.wake)
+	w.keepSnapshot(time.Now())
 	return w
 }
 
