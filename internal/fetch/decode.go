@@ -67,8 +67,8 @@ func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, t turn) {
 		f.turns = f.turns[1:]
 		p.inTurn = false
 		if p.decodable() {
-			f.decodes++
-			p.lastTurn = f.decodes
+			f.sequence++
+			p.lastTurn = f.sequence
 			p.decoding = true
 			return p, turn{p.queue[0], p.stream, p.decodeAt, !p.wanted}
 		}

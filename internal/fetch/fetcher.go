@@ -50,18 +50,18 @@ type Fetcher struct {
 	ctx     context.Context
 	running sync.WaitGroup
 
-	mu                 sync.Mutex
-	canFetch           sync.Cond
-	canDecode          sync.Cond
-	partitions         []*partition
-	byID               map[record.Partition]*partition
-	turns              []*partition     // for a decoder; one may have ceased to be decodable
-	metadata           cluster.Metadata // nil until it is known
-	started            map[int32]bool   // the brokers that have a goroutine
-	leaders            int              // brokers that serve any of the partitions
-	responses, decodes uint64           // so far
-	leadersUntil       time.Time        // no follower is asked for until then
-	afterUnlock        []func()
+	mu           sync.Mutex
+	canFetch     sync.Cond
+	canDecode    sync.Cond
+	partitions   []*partition
+	byID         map[record.Partition]*partition
+	turns        []*partition     // for a decoder; one may have ceased to be decodable
+	metadata     cluster.Metadata // nil until it is known
+	started      map[int32]bool   // the brokers that have a goroutine
+	leaders      int              // brokers that serve any of the partitions
+	sequence     uint64           // numbers the responses and the turns, to tell who has waited longest
+	leadersUntil time.Time        // no follower is asked for until then
+	afterUnlock  []func()
 }
 
 // A partition's fields are guarded by Fetcher.mu.

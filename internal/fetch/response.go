@@ -110,7 +110,7 @@ func (f *Fetcher) unchangedSince(p *partition, q *query) bool {
 func (f *Fetcher) accept(q *query, results map[record.Partition]*result, requestErr error) (outOfRange []*partition, failure error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.responses++
+	f.sequence++
 	now := time.Now()
 	crowded := hasRecords(results)
 	for _, p := range f.partitions {
@@ -171,7 +171,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 		p.bytes += chunk.Size()
 		f.push(p, queued{chunk: chunk, from: p.fetchAt, arrived: now})
 		p.fetchAt = chunk.Next()
-		p.served = f.responses
+		p.served = f.sequence
 		p.trimmed = false
 	}
 	// It may have got nothing only because the response was full.
