@@ -5,7 +5,7 @@ KAFKA ?= 4.4.0
 # The slow tests that choose their protocol themselves, or do not depend on it.
 OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastRelease|CoordinatorsLimits|UncleanElection|Decoding|OutageOfTheSink
 
-.PHONY: test test-kafka test-protocols lint controls soak fuzz chaos exactly-once bench
+.PHONY: test test-kafka test-protocols lint controls soak fuzz chaos exactly-once cost bench
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
 # The simulated sinks of internal/flow have no goroutines, so the race detector would only slow them.
@@ -49,6 +49,9 @@ chaos:
 
 exactly-once:
 	go run ./test/cmd/withkafka go test -count=1 -v -timeout 30m ./examples/billing -messages 1000000 -kills 100
+
+cost:
+	go test -count=1 ./internal/core -run TestCostIsFlat -v -cost
 
 bench:
 	go run ./bench $(ARGS)

@@ -116,7 +116,7 @@ func (w *world) restart() {
 }
 
 func newWorld(p plan) *world {
-	p.Hash = func(key []byte) uint64 { return uint64(key[0]) << 1 }
+	p.Hash = func(key []byte) uint64 { return uint64(crc32.Checksum(key, castagnoli)) << 1 }
 	p.TooManyBad = func(err error) error { return err }
 	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
 	w := &world{plan: p, core: New(p.Config), limiter: flow.New(p.Flow).Client(func() {}), now: time.Unix(1e9, 0), decoder: record.NewDecoder(1 << 20)}
@@ -291,7 +291,7 @@ func (w *world) acknowledge(refuse uint32) bool {
 }
 
 // turn plays the edge between the core and the limiter.
-func (w *world) turn() *Ready {
+func (w *world) turn(started func(*Batch)) *Ready {
 	c := w.core
 	w.limiter.Apply(w.now, c.Reports())
 	c.Begin(w.now, w.limiter.State(w.now))
@@ -301,7 +301,7 @@ func (w *world) turn() *Ready {
 			c.AllowGiveUps(w.now, w.limiter.GiveUp(w.now, request.GiveUps))
 		} else if permit, granted := w.limiter.Acquire(w.now, request.Call); granted {
 			c.StartCall(w.now, permit)
-			w.checkStart(cmp.Or(c.calls.requested.batch, c.batches[len(c.batches)-1]))
+			started(cmp.Or(c.calls.requested.batch, c.batches[len(c.batches)-1]))
 		} else {
 			c.Denied()
 		}
@@ -320,7 +320,7 @@ func count(yes bool) int {
 
 // advance takes the core's effects, and checks each as it comes.
 func (w *world) advance() {
-	ready := w.turn()
+	ready := w.turn(w.checkStart)
 	w.seeks = slices.DeleteFunc(w.seeks, func(s *Seek) bool {
 		if s.moved {
 			if skipped := slices.Index(w.tenures[s.partition.id.ID].settled[:s.Offset], false); s.direction == Backwards && skipped >= 0 {
