@@ -33,8 +33,12 @@ var (
 	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
 	pipes   = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
 	latency = flag.Bool("latency", false, "run only the row of latency")
+	before  = flag.String("before", "", "pair the first contender of each row with itself in this build of the benchmark, from another commit")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
+
+// beforeMark ends the name of a contender that -before runs.
+const beforeMark = ", before"
 
 // results has the samples of each row and contender.
 type results map[[2]string][]sample
@@ -64,6 +68,9 @@ func chooseRows(haveJava bool) (rows []row, err error) {
 	for _, r := range matrix() {
 		r.Contenders = slices.DeleteFunc(slices.Clone(r.Contenders), func(c string) bool { return !who.MatchString(c) || isJava(c) && !haveJava })
 		if names.MatchString(r.Name) && len(r.Contenders) > 0 {
+			if *before != "" {
+				r.Contenders = append(r.Contenders, r.Contenders[0]+beforeMark)
+			}
 			rows = append(rows, r)
 		}
 	}

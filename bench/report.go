@@ -54,6 +54,9 @@ func (all results) print(w io.Writer, rows []row) {
 	var slow, stuck, fast, rest strings.Builder
 	for _, r := range rows {
 		title, base := r.Title, "franz-poll"
+		if *before != "" {
+			base = r.Contenders[len(r.Contenders)-1]
+		}
 		if r.Copy {
 			base = "franz-wait-all"
 		}
@@ -93,7 +96,11 @@ func (all results) print(w io.Writer, rows []row) {
 	}
 	table(&slow, "Workload", "Contender", "Messages/s", "Spread", "Sink, ms", "Of ideal")
 	table(&stuck, "Workload", "Contender", "The others' messages/s", "Of ideal", "The others committed")
-	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message", "Rate ÷ franz-go's", "CPU ÷ franz-go's")
+	whose := "franz-go's"
+	if *before != "" {
+		whose = "before"
+	}
+	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message", "Rate ÷ "+whose, "CPU ÷ "+whose)
 	table(&rest, "Workload", "ordered")
 }
 

@@ -100,6 +100,9 @@ func (j job) goCommand(ctx context.Context) (*exec.Cmd, error) {
 	if err != nil {
 		return nil, err
 	}
+	if name, earlier := strings.CutSuffix(j.Contender, beforeMark); earlier {
+		self, j.Contender = *before, name
+	}
 	text, err := json.Marshal(j)
 	cmd := exec.CommandContext(ctx, self)
 	cmd.Env = append(os.Environ(), jobVar+"="+string(text))
