@@ -30,7 +30,7 @@ func TestLayers(t *testing.T) {
 		"accumulator":         "cmp maps slices time",
 		"internal/alarm":      "time",
 		"internal/spans":      "cmp slices sort",
-		"internal/offsets":    "fmt maps math slices ordered record spans",
+		"internal/offsets":    "fmt math slices ordered record spans",
 		"internal/commit":     "bits slices strings time alarm record source",
 		"internal/buffer":     "fmt iter list math slices sort strings time kafka-go accumulator alarm record source spans",
 		"internal/retry":      "cmp slices",

@@ -17,6 +17,6 @@ func Example() {
 	q.Finish(first)
 	fmt.Println(q.Take())
 	// Output:
-	// map[]
-	// map[orders/0:200]
+	// []
+	// [{orders/0 100} {orders/0 200}]
 }

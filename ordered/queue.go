@@ -42,7 +42,7 @@ type Queue[P comparable] struct {
 	finished *binaryheap.Heap // *Ticket[P] above head, least sequence number first
 	lastSkip *Ticket[P]       // the newest entry, if Skip made it and it is still in the heap
 
-	released map[P]int64 // in the prefix and not yet taken
+	released []Position[P] // the checkpoints of the prefix that are not yet taken
 }
 
 // New returns an empty queue.
@@ -51,7 +51,6 @@ func New[P comparable]() *Queue[P] {
 		finished: binaryheap.NewWith(func(a, b any) int {
 			return cmp.Compare(a.(*Ticket[P]).seq, b.(*Ticket[P]).seq)
 		}),
-		released: map[P]int64{},
 	}
 }
 
@@ -112,18 +111,13 @@ func (q *Queue[P]) release(t *Ticket[P]) {
 	if t == q.lastSkip {
 		q.lastSkip = nil
 	}
-	for _, pos := range t.checkpoint {
-		q.released[pos.Partition] = pos.Offset
-	}
+	q.released = append(q.released, t.checkpoint...)
 }
 
-// Ready reports whether Take would return anything.
-func (q *Queue[P]) Ready() bool { return len(q.released) > 0 }
-
-// Take returns the offsets that have become safe to commit since the last call.
-// The caller owns the map.
-func (q *Queue[P]) Take() map[P]int64 {
+// Take returns the positions that have become safe to commit since the last call, oldest first. So
+// a partition's last one counts. The result is valid until the queue is next changed.
+func (q *Queue[P]) Take() []Position[P] {
 	taken := q.released
-	q.released = map[P]int64{}
+	q.released = taken[:0]
 	return taken
 }

@@ -70,11 +70,9 @@ func TestQueueAgreesWithModel(t *testing.T) {
 				q.Finish(e.ticket)
 			},
 			"commit": func(t *rapid.T) {
-				ready, taken := q.Ready(), q.Take()
-				require.Equal(t, ready, len(taken) > 0)
-				for p, offset := range taken {
-					require.Greater(t, offset, committed[p], "the commit fell")
-					committed[p] = offset
+				for _, pos := range q.Take() {
+					require.Greater(t, pos.Offset, committed[pos.Partition], "the commit fell")
+					committed[pos.Partition] = pos.Offset
 				}
 				for _, e := range unfinished() {
 					for _, m := range e.messages {
@@ -95,7 +93,7 @@ func TestSkipsBehindASlowBatchShareOneEntry(t *testing.T) {
 	}
 	assert.Equal(t, 1, q.finished.Size())
 	q.Finish(slow)
-	assert.Equal(t, map[int]int64{0: 1000, 1: 1001}, q.Take())
+	assert.Equal(t, []Position[int]{{0, 1}, {0, 1000}, {1, 1001}}, q.Take())
 }
 
 func TestFinishingTwicePanics(t *testing.T) {

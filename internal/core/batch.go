@@ -10,6 +10,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/retry"
 	"github.com/kqbatch/kqbatch/internal/sched"
+	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
 // A batchState is what a batch is waiting for. DESIGN.md has the diagram. From awaitingRate to
@@ -52,9 +53,13 @@ type Batch struct {
 	cutShort bool
 	stalled  bool // it has been announced so
 
-	// Most batches have one part, which then needs no allocation of its own.
-	onePart   [1]part
-	oneExtent [1]buffer.Extent
+	// Most batches have one part with one run, and then need no allocation beside this.
+	inline struct {
+		parts   [1]part
+		extents [1]buffer.Extent
+		ranges  [1]offsets.Range
+		offsets [1]spans.Span
+	}
 }
 
 // A part is what a batch has of one partition.
@@ -102,8 +107,8 @@ type End struct {
 
 func (b *Batch) add(p *partition, cut buffer.Part) {
 	if b.parts == nil {
-		b.parts = b.onePart[:0]
-		b.Extents = b.oneExtent[:0]
+		b.parts = b.inline.parts[:0]
+		b.Extents = b.inline.extents[:0]
 	}
 	b.parts = append(b.parts, part{Part: cut, partition: p, committed: p.commit.Committed()})
 	b.Extents = append(b.Extents, buffer.Extent{Partition: p.id, First: cut.Runs[0].First(), Last: cut.Runs[len(cut.Runs)-1].Last()})

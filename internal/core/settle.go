@@ -45,10 +45,12 @@ func (r Result) wrote(position int) bool {
 
 // track hands a new batch's offsets to the tracker.
 func (c *Core) track(b *Batch) {
-	ranges := make([]offsets.Range, len(b.parts))
+	ranges := b.inline.ranges[:0]
+	memory := b.inline.offsets[:0]
 	for i := range b.parts {
 		part := &b.parts[i]
-		ranges[i] = offsets.Range{Partition: part.partition.offsets, Offsets: buffer.Covers(nil, part.Runs)}
+		ranges = append(ranges, offsets.Range{Partition: part.partition.offsets, Offsets: buffer.Covers(memory, part.Runs)})
+		memory = nil
 	}
 	b.offsets = c.tracker.Dispatch(ranges)
 }

@@ -18,7 +18,6 @@ package offsets
 
 import (
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 
@@ -30,6 +29,7 @@ import (
 // A Tracker follows the batches of one worker. It is not safe for concurrent use.
 type Tracker struct {
 	queue        *ordered.Queue[*Partition]
+	moved        []*Partition
 	dispatches   uint64
 	lastFinished uint64 // the highest number of a batch that has left the queue
 }
@@ -152,15 +152,13 @@ func (t *Tracker) Skip(p *Partition, span spans.Span) {
 // from there on may have been dispatched.
 func (t *Tracker) Rewind(p *Partition, offset int64) { p.ahead.Clip(spans.Span{To: offset}) }
 
-// CollectReleased applies the checkpoints that the queue has released, and returns their
-// partitions in no order. Any other watermark moves only in an Ack for its partition.
+// CollectReleased applies the checkpoints that the queue has released. It returns the partition of
+// each, until the next call. Any other watermark moves only in an Ack for its partition.
 func (t *Tracker) CollectReleased() []*Partition {
-	if !t.queue.Ready() {
-		return nil
+	t.moved = t.moved[:0]
+	for _, checkpoint := range t.queue.Take() {
+		checkpoint.Partition.released = checkpoint.Offset
+		t.moved = append(t.moved, checkpoint.Partition)
 	}
-	released := t.queue.Take()
-	for p, offset := range released {
-		p.released = offset
-	}
-	return slices.AppendSeq(make([]*Partition, 0, len(released)), maps.Keys(released))
+	return t.moved
 }
