@@ -67,7 +67,9 @@ type Accumulator[T any] struct {
 
 // New returns an empty accumulator. It panics if cfg breaks a rule of Config.
 func New[T any](cfg Config[T]) *Accumulator[T] {
-	if cfg.Count <= 0 || cfg.Bytes > 0 && cfg.Size == nil || cfg.Weight != nil && cfg.Split == nil {
+	lacksSize := cfg.Bytes > 0 && cfg.Size == nil
+	lacksSplit := cfg.Weight != nil && cfg.Split == nil
+	if cfg.Count <= 0 || lacksSize || lacksSplit {
 		panic("accumulator: Count must be positive, Bytes needs Size, and Weight needs Split")
 	}
 	return &Accumulator[T]{cfg: cfg, spare: none, laneless: lane{head: none, at: none}, lanes: map[uint64]*lane{}}

@@ -178,7 +178,8 @@ func (c *Core) prune(b *Batch) {
 	waits := c.wouldWait(b)
 	dropped := b.retry.Drop(func(part int) bool {
 		p := b.parts[part].partition
-		return p.state == ended || p.state == draining && (waits || p.stopped() || p.crashes.Isolated())
+		cannotRun := waits || p.stopped() || p.crashes.Isolated()
+		return p.state == ended || p.state == draining && cannotRun
 	})
 	if len(dropped) == 0 {
 		return

@@ -244,7 +244,8 @@ func (f *Fetcher) push(p *partition, item queued) {
 
 // hasRoom reports whether the worker would take p's next block.
 func (p *partition) hasRoom() bool {
-	return p.wanted || p.replaced || p.trickle && !p.lagging && p.bytes <= trickleBytes
+	trickles := p.trickle && !p.lagging && p.bytes <= trickleBytes
+	return p.wanted || p.replaced || trickles
 }
 
 func (p *partition) decodable() bool { return p.hasRoom() && len(p.queue) > 0 && !p.decoding }

@@ -67,9 +67,9 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *requestHistory) (*k
 		var urgent, waiting bool // a backlog is asked for; one is left out that may soon need more
 		asked = asked[:0]
 		for _, p := range led {
-			switch room := 2*size - queued; {
+			switch {
 			case p.backingOff:
-			case queued <= size && p.bytes <= share && (!p.degraded && !p.trimmed || p.starved()), p.starved() && (room >= share || room >= 0 && !p.lagging):
+			case p.mayFetch(queued, size, share):
 				asked = append(asked, p)
 				urgent = urgent || p.lagging
 			case !p.degraded || p.wanted:
@@ -106,14 +106,27 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *requestHistory) (*k
 	return nil, nil
 }
 
+// mayFetch reports whether p goes into a request of size bytes, given what its broker's partitions
+// have queued. It reads ahead while there is room for a whole response. Once it is starved, it may
+// also take the room that is kept for the response in flight.
+func (p *partition) mayFetch(queued, size, share int) bool {
+	withinShare := queued <= size && p.bytes <= share
+	if !p.starved() {
+		return withinShare && !p.degraded && !p.trimmed
+	}
+	room := 2*size - queued
+	return withinShare || room >= share || room >= 0 && !p.lagging
+}
+
 // makeRoom returns the bytes that are queued for a broker's partitions. If they
 // keep a starved partition from being fetched, it first drops what others have
-// beyond their share, and all that held ones have. That is fetched again later.
+// beyond their share, and all that degraded ones have. That is fetched again later.
 func makeRoom(led []*partition, size, share int) (queued int) {
 	for _, p := range led {
 		queued += p.bytes
 	}
-	if queued <= size || !slices.ContainsFunc(led, func(p *partition) bool { return p.starved() && !p.backingOff && (p.lagging || queued > 2*size) }) {
+	keptWaiting := func(p *partition) bool { return p.starved() && !p.backingOff && (p.lagging || queued > 2*size) }
+	if queued <= size || !slices.ContainsFunc(led, keptWaiting) {
 		return queued
 	}
 	for _, p := range led {

@@ -102,7 +102,8 @@ func hasRecords(results map[record.Partition]*result) bool {
 // corrupt batch may have moved it meanwhile. The caller holds f.mu.
 func (f *Fetcher) unchangedSince(p *partition, q *query) bool {
 	a, ok := q.asked[p.id]
-	return ok && a.stream == p.stream && a.offset == p.fetchAt && a.leader == p.leader && !p.replaced && f.ctx.Err() == nil
+	samePosition := a.stream == p.stream && a.offset == p.fetchAt && a.leader == p.leader
+	return ok && samePosition && !p.replaced && f.ctx.Err() == nil
 }
 
 // accept queues what a response holds. It returns the partitions that need a

@@ -29,7 +29,7 @@ var errClosed = errors.New("the session is closed")
 //
 // Under the incremental protocols a broker takes a member's commit for a partition
 // that it has lost, and says late that it has. So the fence is our own: a partition is
-// committed only while it is held, it is claimed before the group until it is released,
+// committed only while it is owned, the group is told that it is until it is released,
 // and the session ends here before it can end at the coordinator.
 type session struct {
 	m        *Member
@@ -44,7 +44,7 @@ type session struct {
 	revoke  context.CancelCauseFunc
 	running sync.WaitGroup
 
-	regranted       chan struct{} // wakes keep
+	regranted       chan struct{} // wakes reconcile
 	tellCoordinator chan struct{} // wakes the protocol: the coordinator should hear from us
 	expiry          *time.Timer
 
@@ -230,10 +230,15 @@ func (s *session) watchTopics() {
 		}
 		_, _, _ = s.m.fetchOffsets(s.live, s.m.history.freshPartitions()) // those that others have begun are fresh no more
 		g, round := s.currentGrant()
+		rebalancing := round%2 == 1 || s.revoked.Err() != nil
+		if g.counts == nil || rebalancing {
+			continue
+		}
 		for _, name := range slices.AppendSeq(metadata.Names(), maps.Keys(g.counts)) { // a pattern's topics come and go
 			topic := metadata[name]
 			count := int32(len(topic.Leaders))
-			if g.counts == nil || round%2 == 1 || s.revoked.Err() != nil || count == g.counts[name] || topic.Err != nil && !topic.Missing() {
+			unreadable := topic.Err != nil && !topic.Missing()
+			if count == g.counts[name] || unreadable {
 				continue
 			}
 			s.m.log.Info("a topic's partitions have changed; rebalancing", "topic", name, "partitions", count)

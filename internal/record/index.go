@@ -109,8 +109,13 @@ func parseSmall(e *entry, data []byte, at int) (next int) {
 	}
 	valueLen, value := small(data, at)
 	// In zigzag, an odd number is negative, and 1 is the length of nil.
-	if (length|millis|offset|keyLen|valueLen)>>14 != 0 || length&1 != 0 || keyLen&1 != 0 && keyLen != 1 || valueLen&1 != 0 && valueLen != 1 ||
-		next > len(data) || value+valueLen>>1 != next-1 || data[next-1] != 0 {
+	if (length|millis|offset|keyLen|valueLen)>>14 != 0 || length&1 != 0 {
+		return 0
+	}
+	if keyLen&1 != 0 && keyLen != 1 || valueLen&1 != 0 && valueLen != 1 {
+		return 0
+	}
+	if next > len(data) || value+valueLen>>1 != next-1 || data[next-1] != 0 { // the last byte counts the headers
 		return 0
 	}
 	// Field by field, because a literal is built on the stack and then copied.
