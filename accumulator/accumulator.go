@@ -60,7 +60,7 @@ type Accumulator[T any] struct {
 	laneless   lane
 	lanes      map[uint64]*lane // the others that are busy or not empty
 	spareLanes []*lane
-	ready      laneHeap
+	ready      readyLanes
 
 	picked, touched []*lane // the lane of each picked entry, and each of those lanes once
 }
@@ -133,7 +133,7 @@ func (a *Accumulator[T]) Replace(with func(T) T) {
 // Deadline returns the time at which Cut will give a partial batch. It reports
 // false if no item is waiting whose lane is free.
 func (a *Accumulator[T]) Deadline() (time.Time, bool) {
-	if len(a.ready) == 0 {
+	if a.ready.empty() {
 		return time.Time{}, false
 	}
 	return a.epoch.Add(a.entries[a.ready.top().head].added).Add(a.cfg.Wait), true

@@ -10,8 +10,6 @@ type slot struct {
 	lane *lane
 }
 
-func (h laneHeap) top() *lane { return h[0].lane }
-
 // set adds l, or moves it.
 func (h *laneHeap) set(l *lane, seq uint64) {
 	if l.at == none {

@@ -3,7 +3,7 @@ package accumulator
 import "time"
 
 // The waiting items are in one list for each lane. The lanes that are free and not empty are in
-// a heap, by their oldest item. So a batch costs what it takes, however many items wait in busy lanes.
+// order of their oldest item. So a batch costs what it takes, however many items wait in busy lanes.
 
 const none = -1
 
@@ -35,7 +35,8 @@ type lane struct {
 	free amount // all of it, or nothing while the lane is busy
 	busy bool
 
-	at     int // in the heap, or none
+	at     int // in the heap or the line of readyLanes, or none
+	inLine bool
 	cursor int // its first entry that is not picked
 }
 

@@ -38,7 +38,7 @@ func (a *Accumulator[T]) scan(only *lane) (full bool) {
 
 // scanUpTo is scan within other limits. With oversized, a first entry that is over bytes is picked.
 func (a *Accumulator[T]) scanUpTo(only *lane, count, bytes int, oversized bool) (load Load) {
-	for !load.Full && len(a.ready) > 0 {
+	for !load.Full && !a.ready.empty() {
 		l := only
 		if only == nil {
 			l = a.ready.top()
@@ -109,7 +109,7 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 func (a *Accumulator[T]) fullLane() *lane {
 	defer a.unpick()
 	seen := map[*lane]amount{}
-	for len(a.ready) > 0 {
+	for !a.ready.empty() {
 		l := a.ready.top()
 		sum := seen[l]
 		sum.add(a.entries[l.cursor].amount)
