@@ -104,7 +104,7 @@ type Config struct {
 	BufferBytes int
 	// ReuseBuffers recycles memory, for speed: the slice and the bytes that a processor is given are
 	// valid only until it returns. Error handlers and dead-letter functions may still keep theirs.
-	// Under the race detector and in kqtest, what is recycled is spoiled first.
+	// With -race and in kqtest, buffers are overwritten after each call, so a processor that keeps them fails its tests.
 	ReuseBuffers bool `json:",omitempty"`
 	// MinBytes and MaxBytes are the sizes of a fetch. Default 1024 and 10 MiB.
 	MinBytes, MaxBytes int

@@ -67,7 +67,7 @@ type Client struct {
 	clusterID  string
 }
 
-// A ConnPool is connections whose requests wait for no other lane's.
+// A ConnPool is connections whose requests wait for no other pool's.
 type ConnPool struct {
 	client   *Client
 	transfer time.Duration // that a call may take beyond its timeout, while bytes keep coming
@@ -92,10 +92,10 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 	return c
 }
 
-// NewPool returns a lane for small requests.
+// NewPool returns a pool for small requests.
 func (c *Client) NewPool() *ConnPool { return &ConnPool{client: c, maxBytes: maxResponse} }
 
-// NewBulkPool returns a lane for responses of up to maxBytes, whose calls time out only on silence.
+// NewBulkPool returns a pool for responses of up to maxBytes, whose calls time out only on silence.
 func (c *Client) NewBulkPool(maxBytes int) *ConnPool {
 	return &ConnPool{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30))}
 }

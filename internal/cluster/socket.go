@@ -20,7 +20,7 @@ type socket struct {
 	reading, writing deadline
 }
 
-// Read refuses a first answer that is not a small Kafka frame, whatever the lane's limit is.
+// Read refuses a first answer that is not a small Kafka frame, whatever the pool's limit is.
 func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
 	if n == 0 {

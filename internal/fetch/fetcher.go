@@ -2,7 +2,7 @@
 //
 // A goroutine for each leader keeps one request in flight and queues the raw
 // chunks by partition. Decoders take the partitions that the worker has room for
-// in turn, a block at a time. So the worker's demand paces the decoding of each
+// in turn, a block at a time. So the worker's credit paces the decoding of each
 // partition, and its share of the queued chunks paces its fetching.
 package fetch
 

@@ -57,7 +57,7 @@ type Member struct {
 
 	membership, commits, fetches *cluster.ConnPool
 
-	id string // kept across errors, or the group would wait for a ghost
+	id string // kept across errors, or the group would wait for a member that never comes back
 	// rejoinToken goes into the subscription. A follower that rejoins with the same bytes
 	// starts no rebalance, so after a generation that no rebalance ended, this is
 	// its number: the next one then has any new partitions, and fences late commits.

@@ -10,14 +10,14 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// A ownership is a partition that the member claims before the group: from the moment
+// An ownership is a partition that the member tells the group it has: from the moment
 // that it is granted until the worker has released it.
 type ownership struct {
 	topicID record.TopicID
 	stage   stage
 }
 
-// covers reports whether h is a claim on the topic with this id. Under KIP-848 the
+// covers reports whether h is of the topic with this id. Under KIP-848 the
 // partition of a topic that is created again is another, and may be another member's.
 func (h ownership) covers(id record.TopicID) bool {
 	return h.topicID == id || h.topicID == record.TopicID{}
@@ -42,7 +42,7 @@ func (s *session) applyGrant(g grant) {
 	s.ownGranted()
 }
 
-// ownGranted has keep look at the holdings again. The caller holds s.mu.
+// ownGranted takes on the granted partitions, and wakes reconcile. The caller holds s.mu.
 func (s *session) ownGranted() {
 	for p, id := range s.grant.partitions {
 		if _, owned := s.owned[p]; !owned {
@@ -96,7 +96,7 @@ func (s *session) started(starts []source.Start) {
 	}
 }
 
-// ungranted returns the holdings that the grant has left out. Those that run are
+// ungranted returns the owned partitions that the grant has left out. Those that run are
 // now draining; only one drain is asked for at a time, so that each has its full time.
 func (s *session) ungranted() (drain, unstarted []record.Partition) {
 	busy := len(s.at(draining)) > 0

@@ -32,7 +32,7 @@ type starter struct {
 	faults   map[record.Partition]source.Fault
 }
 
-// start fills in the session's first starts, and leaves any that take longer to keep.
+// start fills in the session's first starts, and leaves any that take longer to reconcile.
 //
 // A rebalance does not interrupt it, and a stop only ends its retries: partitions
 // left without a commit beside others that have one would look newly added.

@@ -39,7 +39,7 @@ func (m *Memory) reserve(bytes int) bool {
 }
 
 // Release says that nothing will look at b's records again, except those that keep their bytes
-// where the memory is not recycled. With spoil, it shows any that do so by mistake.
+// where the memory is not recycled. With spoil it overwrites the bytes, so that code which has kept them by mistake fails.
 func (b *Block) Release(spoil bool) {
 	if spoil {
 		for i := range b.data {

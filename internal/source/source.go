@@ -74,7 +74,7 @@ type CommitResult struct {
 	TooLarge bool // for the length of its metadata; nothing was stored
 }
 
-// A FetchCredit is what the worker needs of one partition, until the next.
+// A FetchCredit says what may be fetched of one partition, until the next one replaces it.
 type FetchCredit struct {
 	Partition record.Partition
 	// Stream is 0 to stop fetching. A new number starts afresh at From, and the
