@@ -109,7 +109,7 @@ func (c Config) membership(o *options, rack string) group.Config {
 // decisions returns what a worker's core must know.
 func (c Config) decisions(o *options) core.Config {
 	return core.Config{
-		Eager:        c.ManualCommit || c.OrderedCommit,
+		CommitAtOnce: c.ManualCommit || c.OrderedCommit,
 		Clamped:      c.clamped(),
 		SkipFinished: c.SkipFinished,
 		Order:        map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[c.Ordering],

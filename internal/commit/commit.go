@@ -16,14 +16,14 @@ import (
 )
 
 const (
-	// lazyInterval is the time between commits that nothing waits for, unless Config.Eager is set.
+	// lazyInterval is the time between commits that nothing waits for, unless Config.CommitAtOnce is set.
 	lazyInterval = time.Second
 	retryPause   = 200 * time.Millisecond
 )
 
 // Config is validated.
 type Config struct {
-	Eager         bool          // commit as soon as a watermark moves
+	CommitAtOnce  bool          // commit as soon as a watermark moves
 	Interval      time.Duration // the least time between commits that are not urgent
 	Window        int           // the most batches that are dispatched and not committed
 	MetadataLimit int           // until the broker shows that its own is lower
@@ -188,7 +188,7 @@ func (c *Committer) interval(urgent bool) time.Duration {
 	switch {
 	case urgent, c.barriers > 0:
 		return 0
-	case c.cfg.Eager, c.HalfFull():
+	case c.cfg.CommitAtOnce, c.HalfFull():
 		return c.cfg.Interval
 	}
 	return max(c.cfg.Interval, lazyInterval)
@@ -226,15 +226,18 @@ func (c *Committer) Answered(now time.Time, results []source.CommitResult) (part
 func (c *Committer) apply(now time.Time, e entry, result source.CommitResult) {
 	p := e.partition
 	p.inFlight = false
-	switch {
-	case result.TooLarge && e.length <= e.limit: // or else its required sections cannot shrink
+	// Metadata that was above our own limit has only required sections, so a lower limit cannot help.
+	if result.TooLarge && e.length <= e.limit {
 		c.lowerMetadataLimit(e.length)
 		c.MarkDirty(p)
 		return
-	case result.Err != nil && e.renewal: // nothing waits for it, but it may land after the next commit
+	}
+	// Nothing waits for a renewal. But one that has failed may land after the next commit.
+	if result.Err != nil && e.renewal {
 		p.renewalLost = now
 		return
-	case !e.renewal && now.Sub(p.renewalLost) < unknownPeriod:
+	}
+	if !e.renewal && now.Sub(p.renewalLost) < unknownPeriod {
 		p.renewalLost = time.Time{}
 		c.markUnknown(now, p)
 	}

@@ -88,7 +88,7 @@ func (w *world) check(t *rapid.T) {
 func TestCommitsAgreeWithAModelOfTheBroker(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		w := &world{now: time.Unix(1e9, 0)}
-		w.Committer = New(Config{Eager: rapid.Bool().Draw(t, "eager"), Interval: time.Duration(rapid.IntRange(0, 3).Draw(t, "interval")) * time.Second, Window: 8}, &w.wake)
+		w.Committer = New(Config{CommitAtOnce: rapid.Bool().Draw(t, "eager"), Interval: time.Duration(rapid.IntRange(0, 3).Draw(t, "interval")) * time.Second, Window: 8}, &w.wake)
 		for id := range int32(3) {
 			start := source.Start{Position: source.Position{Partition: record.Partition{ID: id}}}
 			w.models = append(w.models, &model{Partition: w.Open(w.now, start), barriers: map[Barrier]int{}})
@@ -148,7 +148,7 @@ func TestCommitsAgreeWithAModelOfTheBroker(t *testing.T) {
 }
 
 func TestOnlyOptionalSectionsShrinkWhenTheBrokerRefusesMetadata(t *testing.T) {
-	c, now := New(Config{Eager: true, MetadataLimit: 64}, &alarm.Alarm{}), time.Unix(1e9, 0)
+	c, now := New(Config{CommitAtOnce: true, MetadataLimit: 64}, &alarm.Alarm{}), time.Unix(1e9, 0)
 	optional := Section{Encode: func(room int) string { return strings.Repeat("o", room) }}
 	required := Section{Required: true, Encode: func(int) string { return strings.Repeat("r", 20) }}
 	p := c.Open(now, source.Start{})

@@ -5,8 +5,8 @@ import (
 	"strings"
 )
 
-// A Section is one feature's part of a commit's metadata. It begins with its own name and version,
-// such as "kqbatch:2:", by which a reader finds it.
+// A Section is one feature's part of a commit's metadata. It begins with its version, such as
+// "kqbatch:2:". Readers take the sections in the order in which they are written.
 type Section struct {
 	// A Required section is always written whole. If the broker refuses that, the commit fails.
 	Required bool

@@ -4,7 +4,7 @@
 // It has two state machines, for a partition and for a batch. The policies that they consult are
 // packages of their own: offsets, commit, buffer, sched, retry, quarantine and resume. Read:
 //
-//   - settle.go, the only file that tells the tracker anything, and so decides what is committed
+//   - settle.go, the only file that acknowledges or skips offsets, and so decides what is committed
 //   - partition.go and batch.go, the state machines
 //   - dispatch.go and call.go, how a batch begins and gets its calls
 //   - commit.go, drain.go, operate.go (pauses and seeks), crash.go (CrashLimit) and watch.go
@@ -33,12 +33,12 @@ import (
 
 // Config is a worker's settings, validated and with their defaults applied.
 type Config struct {
-	// Eager commits the finished prefix as soon as it grows. Clamped goes with Eager, one
+	// CommitAtOnce commits the finished prefix as soon as it grows. Clamped goes with CommitAtOnce, one
 	// processor and a window of one.
-	Eager, Clamped bool
-	SkipFinished   bool
-	Order          resume.Order
-	Scope          sched.Scope
+	CommitAtOnce, Clamped bool
+	SkipFinished          bool
+	Order                 resume.Order
+	Scope                 sched.Scope
 
 	ChunkSize, ChunkBytes  int
 	BufferLen, BufferBytes int
@@ -54,7 +54,7 @@ type Config struct {
 	CrashLimit int
 	ErrCrashed error // for a message that has ended the process
 
-	// AwaitEnd keeps a batch's processor, and its last messages unsettled, from its End until Ended.
+	// AwaitEnd keeps a batch's processor, and its last messages unacknowledged, from its End until Ended.
 	AwaitEnd    bool
 	RateLimited bool // each call needs a RateWait first
 
@@ -94,7 +94,7 @@ func New(cfg Config) *Core {
 	c := &Core{cfg: cfg, tracker: offsets.New(), byID: map[record.Partition]*partition{}}
 	c.calls.hung = map[record.Partition]int{}
 	c.commits = commit.New(commit.Config{
-		Eager: cfg.Eager, Interval: cfg.CommitInterval, Window: cfg.Window, MetadataLimit: resume.MaxLen,
+		CommitAtOnce: cfg.CommitAtOnce, Interval: cfg.CommitInterval, Window: cfg.Window, MetadataLimit: resume.MaxLen,
 	}, &c.alarm)
 	c.sched = sched.New(sched.Config{
 		Processors: cfg.Processors, Window: cfg.Window, ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes,

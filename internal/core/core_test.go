@@ -36,7 +36,7 @@ func drawPlan(t *rapid.T) plan {
 	one := func(label string, choices ...int) int { return rapid.SampledFrom(choices).Draw(t, label) }
 	mode := one("mode", 0, 0, 1, 2)
 	p := plan{Config: Config{
-		Eager: mode != 1, Clamped: mode == 2, SkipFinished: one("skip", 0, 1) == 1, AwaitEnd: one("hooks", 0, 1) == 1,
+		CommitAtOnce: mode != 1, Clamped: mode == 2, SkipFinished: one("skip", 0, 1) == 1, AwaitEnd: one("hooks", 0, 1) == 1,
 		Order: resume.Order(one("order", 0, 1, 2)), Scope: sched.Scope(one("scope", 0, 1, 2)),
 		ChunkSize: one("chunk", 3, 1, 5), ChunkBytes: one("chunk bytes", 0, 4), Processors: one("processors", 4, 1, 2),
 		BufferLen: one("buffer", 12, 2, 40), BufferBytes: one("bytes", plenty, plenty, 3000, 100), Window: one("window", 16, 16, 1, 2, 5),
@@ -231,7 +231,7 @@ func TestAClampedDrainCommitsWhatAPartitionThatMovesHasSettledInAMixedBatch(t *t
 
 func backlogs(partitions int, change func(*Config)) *world {
 	cfg := Config{
-		Eager: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, Policy: retry.Policy{MaxRetry: -1, CanGiveUp: true},
+		CommitAtOnce: true, ChunkSize: 2, Processors: 4, BufferLen: 8, BufferBytes: plenty, Window: 128, Policy: retry.Policy{MaxRetry: -1, CanGiveUp: true},
 		FlushInterval: time.Second, StallTimeout: time.Hour, DrainTimeout: time.Minute,
 	}
 	change(&cfg)
@@ -421,7 +421,7 @@ func TestAPausedPartitionHoldsOnlyItself(t *testing.T) {
 }
 
 func TestRangesThatWereSkippedBeforeAPauseAreSkippedAfterIt(t *testing.T) {
-	cfg := Config{Eager: true, SkipFinished: true, ChunkSize: 20, Processors: 1, BufferLen: 20, BufferBytes: plenty, Window: 4, FlushInterval: time.Second, StallTimeout: time.Hour}
+	cfg := Config{CommitAtOnce: true, SkipFinished: true, ChunkSize: 20, Processors: 1, BufferLen: 20, BufferBytes: plenty, Window: 4, FlushInterval: time.Second, StallTimeout: time.Hour}
 	w := newWorld(plan{Config: cfg, Logs: []string{"abcdefgh"}})
 	w.stored[0].Metadata = resume.Encode("a", 0, resume.Payload{Settled: spans.Set{{From: 4, To: 6}}})
 	w.open(0)

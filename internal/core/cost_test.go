@@ -121,7 +121,7 @@ func TestCostIsFlat(t *testing.T) {
 	}
 	base := func(chunkSize int, change func(*Config)) Config {
 		cfg := Config{
-			Eager: true, ChunkSize: chunkSize, Processors: 10, Window: 320, BufferLen: 10 * chunkSize, BufferBytes: 1 << 30,
+			CommitAtOnce: true, ChunkSize: chunkSize, Processors: 10, Window: 320, BufferLen: 10 * chunkSize, BufferBytes: 1 << 30,
 			FlushInterval: time.Second, StallTimeout: time.Hour, Policy: retry.Policy{MaxRetry: -1},
 		}
 		if change != nil {

@@ -9,7 +9,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/source"
 )
 
-// This file is the only one that tells the tracker of offsets, and so with package offsets it is
+// This file is the only one that dispatches, acknowledges or skips offsets, and so with package offsets it is
 // the whole argument that no commit passes an unsettled message:
 //
 //   - A commit has the tracker's watermark (position), which passes only what ack or skip has given it.
@@ -18,7 +18,7 @@ import (
 //   - A step that we have cancelled settles nothing, whatever its result is.
 //   - skip gives it stretches of the log that have no message, or that an earlier owner has settled.
 //
-// Other files may call SetAside. That changes only which partitions wait for a batch.
+// Other files open partitions, and call SetAside, which changes only which partitions wait for a batch.
 
 // An Outcome is how a call has ended. The zero value settles nothing.
 type Outcome int

@@ -203,7 +203,7 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 		return
 	}
 	f.metadata = f.client.Known()
-	if f.assignLeaders() != nil { // no older than the one that the start was settled by
+	if f.assignLeaders() != nil { // no older than the one that the start was resolved by
 		f.askForLeaders()
 	}
 }

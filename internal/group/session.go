@@ -67,7 +67,7 @@ type grant struct {
 	owedBy     time.Time        // if set, the broker fences the member then, unless it has released what is not granted
 }
 
-// begin settles the start positions of a first grant, and starts to fetch. protocol
+// begin resolves the start positions of a first grant, and starts to fetch. protocol
 // keeps the membership until the session ends.
 func (m *Member) begin(ctx context.Context, first grant, metadata cluster.Metadata, expires time.Time, protocol func(*session)) (*session, error) {
 	s := &session{

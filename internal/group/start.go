@@ -16,7 +16,7 @@ import (
 )
 
 // startPatience is how long a session's other partitions wait for one whose
-// start position cannot be settled.
+// start position cannot be resolved.
 const startPatience = time.Second
 
 // A starter finds where partitions begin, and commits the positions that are new.
@@ -72,7 +72,7 @@ func (s *starter) forget(partitions []record.Partition) {
 	}
 }
 
-// attempt returns the starts that it has settled. The error is one that concerns
+// attempt returns the starts that it has resolved. The error is one that concerns
 // the group, and not some of its partitions.
 func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	left := s.at(starting)

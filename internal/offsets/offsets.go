@@ -9,8 +9,8 @@
 //  2. A batch enters the ordered queue with a checkpoint, the nextToDispatch of its partitions. So
 //     every offset below that checkpoint is in this batch or an earlier one, or was skipped.
 //  3. The queue releases a checkpoint only when that batch and all earlier ones have left it.
-//  4. A batch leaves the queue in SetAside alone, which first lists its unacknowledged offsets with
-//     their partitions. Ack calls it when there are none left.
+//  4. A batch leaves the queue when Ack has had all of its offsets, or in SetAside, which first
+//     lists the unacknowledged ones with their partitions.
 //  5. The watermark is the released checkpoint, or the lowest listed offset if that is lower.
 //
 // It never falls either: a batch that is still in the queue has no offset below a released checkpoint.
@@ -28,10 +28,10 @@ import (
 
 // A Tracker follows the batches of one worker. It is not safe for concurrent use.
 type Tracker struct {
-	queue        *ordered.Queue[*Partition]
-	moved        []*Partition
-	dispatches   uint64
-	lastFinished uint64 // the highest number of a batch that has left the queue
+	queue      *ordered.Queue[*Partition]
+	moved      []*Partition
+	dispatches uint64
+	lastLeft   uint64 // the highest number of a batch that has left the queue
 }
 
 // New returns a tracker that has no partition.
@@ -115,8 +115,8 @@ func (t *Tracker) Ack(b *Batch, index int, settled spans.Set) {
 	}
 	r.Partition.aside = slices.DeleteFunc(r.Partition.aside, func(other *Range) bool { return other == r })
 	b.open--
-	if b.open == 0 {
-		t.SetAside(b)
+	if b.open == 0 && b.ticket != nil {
+		t.leaveQueue(b)
 	}
 }
 
@@ -131,13 +131,17 @@ func (t *Tracker) SetAside(b *Batch) {
 			r.Partition.aside = append(r.Partition.aside, r)
 		}
 	}
+	t.leaveQueue(b)
+}
+
+func (t *Tracker) leaveQueue(b *Batch) {
 	t.queue.Finish(b.ticket)
 	b.ticket = nil
-	t.lastFinished = max(t.lastFinished, b.number)
+	t.lastLeft = max(t.lastLeft, b.number)
 }
 
 // Overtaken reports whether a batch that was dispatched after b has left the queue.
-func (t *Tracker) Overtaken(b *Batch) bool { return b.number <= t.lastFinished }
+func (t *Tracker) Overtaken(b *Batch) bool { return b.number <= t.lastLeft }
 
 // Skip says that a stretch of the log has nothing to deliver.
 func (t *Tracker) Skip(p *Partition, span spans.Span) {
