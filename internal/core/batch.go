@@ -220,7 +220,7 @@ func (c *Core) proceed(now time.Time, b *Batch) {
 // RetryAfter takes the answer to a Backoff.
 func (c *Core) RetryAfter(now time.Time, b *Batch, pause time.Duration) {
 	if b.state == awaitingBackoff {
-		c.enqueue(b, now.Add(pause))
+		c.update(b, func() { c.enqueue(b, now.Add(pause)) })
 	}
 }
 

@@ -96,7 +96,7 @@ func (c *Core) isolate(now time.Time, b *Batch) {
 		offsets[i] = m.First()
 	}
 	b.retry.Split(b.parts[0].partition.crashes.Pieces(offsets))
-	c.enqueue(b, now)
+	c.update(b, func() { c.enqueue(b, now) })
 }
 
 // checkForPoison turns b's next call into a giving up, if it is of a message that ends the process.

@@ -98,6 +98,7 @@ func (w *world) checkState() {
 	}
 	for _, p := range w.core.partitions {
 		bytes += p.buffer.Waiting() * record.MessageSize
+		w.checkCounts(p)
 		watermark := p.offsets.Watermark()
 		if owed := slices.Index(w.tenures[p.id.ID].settled, false); owed >= 0 && int64(owed) < watermark {
 			broken("no loss", "%v has the watermark %d, and offset %d is not settled", p.id, watermark, owed)
@@ -119,6 +120,18 @@ func (w *world) checkState() {
 	copies := w.Order == resume.ByKey && w.BufferBytes < plenty
 	if counted := w.core.buffer.Bytes(); counted < bytes || counted > bytes && !copies {
 		broken("bounds", "the partitions hold %d bytes, and the buffer counts %d", bytes, w.core.buffer.Bytes())
+	}
+}
+
+func (w *world) checkCounts(p *partition) {
+	active, running, failed := 0, 0, 0
+	for _, b := range w.core.batches {
+		if b.has(func(other *partition) bool { return other == p }) {
+			active, running, failed = active+1, running+count(b.hasProcessor()), failed+count(b.err != nil)
+		}
+	}
+	if active != p.sched.Active() || running != p.sched.Running() || failed > 0 != p.sched.HasFailedBatch() {
+		broken("isolation", "%v has %d batches, %d running and %d failed, and the scheduler counts %+v", p.id, active, running, failed, *p.sched)
 	}
 }
 
