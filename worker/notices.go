@@ -40,8 +40,6 @@ func (w *Worker) report(notice core.Notice) {
 		}
 	case core.PoisonFound:
 		w.log.Error("a message ends the process; it will be given up on without another call", "topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset)
-	case core.SearchPaused:
-		w.log.Warn("a call hangs, so no other can run alone; the search of CrashLimit rests, and its partitions run as usual", "pause", n.For)
 	case core.Forgiven:
 		w.log.Info("a partition that ran alone is at full speed again", "topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.DrainTimedOut:

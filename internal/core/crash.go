@@ -17,8 +17,8 @@ type search struct {
 	suspects []*partition // those with crashes that are not forgiven
 	trial    trial
 
-	waitingSince time.Time // for the other calls to end, before a trial; zero if none waits
-	resumeAt     time.Time // until then, the calls of isolated partitions run like any other
+	waitingSince   time.Time // for the other calls to end, before a trial; zero if none waits
+	impatientUntil time.Time // until then, a trial does not wait for calls that hang
 }
 
 // A trial is one call that runs alone in the process. It waits for the commit that blames it, and
@@ -33,26 +33,20 @@ type trial struct {
 const (
 	// trialTime is how long a call is blamed. One that hangs is more likely to be killed than to kill.
 	trialTime = 10 * time.Second
-	// No other call starts while a trial waits for the running ones. So after trialPatience behind
-	// a call that hangs, the search rests for searchPause. It blames no call meanwhile.
+	// No other call starts while a trial waits for the running ones. So once a trial has waited
+	// trialPatience behind a call that hangs, trials run beside such calls for impatientTime.
 	trialPatience = 30 * time.Second
-	searchPause   = 5 * time.Minute
+	impatientTime = 5 * time.Minute
 )
 
-// asksForTrial reports whether the next call of an isolated partition is to run alone.
-func (c *Core) asksForTrial(now time.Time) bool {
+// awaitTrial notes that a trial is about to ask for its permit, and reports whether it may run beside calls that hang.
+func (c *Core) awaitTrial(now time.Time) (besideHung bool) {
 	s := &c.search
-	if now.Before(s.resumeAt) {
-		return false
-	}
 	s.waitingSince = alarm.Earliest(s.waitingSince, now)
-	if c.calls.limits.Hung == 0 || !c.alarm.Due(now, s.waitingSince.Add(trialPatience)) {
-		return true
+	if c.calls.limits.Hung > 0 && c.alarm.Due(now, s.waitingSince.Add(trialPatience)) {
+		s.impatientUntil = now.Add(impatientTime)
 	}
-	s.waitingSince = time.Time{}
-	s.resumeAt = now.Add(searchPause)
-	c.notify(SearchPaused{searchPause})
-	return false
+	return now.Before(s.impatientUntil)
 }
 
 func (c *Core) searchConfig() quarantine.Config {

@@ -119,7 +119,11 @@ func (c *Core) NextRequest(now time.Time) (Request, bool) {
 }
 
 func (c *Core) requestFor(now time.Time, p *partition) flow.Request {
-	return flow.Request{Degraded: c.degraded(p), Hanging: c.calls.hung[p.id] > 0, Alone: p.crashes.Isolated() && c.asksForTrial(now)}
+	request := flow.Request{Degraded: c.degraded(p), Hanging: c.calls.hung[p.id] > 0, Alone: p.crashes.Isolated()}
+	if request.Alone {
+		request.BesideHung = c.awaitTrial(now)
+	}
+	return request
 }
 
 // Denied says that the limiter has no permit for the call that was requested.

@@ -32,11 +32,11 @@ func (w *world) checkCall(call Call, s *pending) {
 	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes {
 		broken("batches", "a call has %d messages", n)
 	}
-	first, calls := s.messages[0], 0
+	first, calls, permit := s.messages[0], 0, call.Batch.step.permit
 	for _, other := range w.steps {
 		calls += count(other.kind == calling || other.kind == givingUp)
 	}
-	if calls > w.Processors || call.Batch.step.permit.Alone && w.calls(first.id.ID) > 1 {
+	if calls > w.Processors || permit.Alone && !permit.BesideHung && w.calls(first.id.ID) > 1 {
 		broken("bounds", "%d calls at once", calls)
 	}
 	for _, m := range s.messages {

@@ -1,8 +1,6 @@
 package core
 
 import (
-	"time"
-
 	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/resume"
@@ -46,8 +44,6 @@ type (
 		Partition record.Partition
 		Offset    int64
 	}
-	// SearchPaused says that calls which hang keep an Isolated partition from running alone.
-	SearchPaused struct{ For time.Duration }
 	// Forgiven says that a partition that was Isolated runs at full speed again.
 	Forgiven struct{ Partition record.Partition }
 )
@@ -62,5 +58,4 @@ func (Moving) notice()          {}
 func (Held) notice()            {}
 func (Isolated) notice()        {}
 func (PoisonFound) notice()     {}
-func (SearchPaused) notice()    {}
 func (Forgiven) notice()        {}

@@ -68,10 +68,12 @@ func (l *Limiter) limit() int {
 // room returns how many calls like r could start.
 func (l *Limiter) room(r Request) int {
 	switch {
-	case l.alone, r.Alone && l.running > 0:
+	case l.alone:
 		return 0
-	case r.Alone:
+	case r.Alone && (l.running == 0 || r.BesideHung && l.running == l.hung):
 		return 1
+	case r.Alone:
+		return 0
 	case r.Hanging:
 		return l.limit() - l.running
 	}

@@ -11,7 +11,8 @@ type Request struct {
 	// Hanging says that some do hang. Only the other partitions get the places of such calls.
 	Hanging bool
 	// Alone asks that no other call runs, from now until the worker reports Shared.
-	Alone bool
+	// With BesideHung, those that hang already do not count.
+	Alone, BesideHung bool
 }
 
 // A Permit is held by a call that has been admitted. The zero value is none.
