@@ -142,7 +142,8 @@ func TestBisectionFindsEachBadMessageInFewCalls(t *testing.T) {
 		if slices.ContainsFunc(b.Next(), func(index int) bool { return slices.Contains(bad, index) }) {
 			answer.Fault = permanent
 		}
-		b.Apply(answer, Call{Draining: never})
+		_, err := b.Apply(answer, Call{Draining: never})
+		require.Equal(t, answer.Err, err)
 		for f := range b.Failures {
 			found = append(found, f.Index)
 		}
