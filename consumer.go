@@ -215,7 +215,7 @@ func (c *Consumer) Stop(ctx context.Context) error {
 	if !started {
 		return nil
 	}
-	if c.calledFrom() != worker.Outside {
+	if c.calledFrom() != nil {
 		go c.stopInTime() //nolint:errcheck // Run returns it
 		c.drain()
 		return errStopFromInside
@@ -237,14 +237,14 @@ func (c *Consumer) Stop(ctx context.Context) error {
 
 var errStopFromInside = errors.New("kqbatch: the stop has begun, but the consumer's own processor, handlers and hooks cannot wait for it; Run returns its result")
 
-// calledFrom says whether the present goroutine is running user code for this consumer.
-func (c *Consumer) calledFrom() worker.Caller {
+// calledFrom returns nil unless the present goroutine is running user code for this consumer.
+func (c *Consumer) calledFrom() *worker.Caller {
 	for _, w := range c.workers {
-		if caller := w.Caller(); caller != worker.Outside {
+		if caller := w.Caller(); caller != nil {
 			return caller
 		}
 	}
-	return worker.Outside
+	return nil
 }
 
 // Run starts the consumer, waits for ctx to end, and drains for DrainTimeout at

@@ -21,7 +21,7 @@ var (
 	// ErrNotJoined says that a worker has never joined the group, or that the
 	// consumer is not running. It suits a readiness probe.
 	ErrNotJoined = errors.New("has not joined the group")
-	// ErrStalled says that a batch has been running for StallTimeout. It suits a
+	// ErrStalled says that a batch, or OnAssigned, has been running for StallTimeout. It suits a
 	// liveness probe.
 	ErrStalled = errors.New("is stalled")
 )
@@ -46,7 +46,7 @@ func (c *Consumer) Healthy() error {
 	}
 	var causes []error
 	for id, w := range c.workers {
-		for _, cause := range troubles(new(w.Snapshot())) {
+		for _, cause := range c.troubles(new(w.Snapshot())) {
 			causes = append(causes, fmt.Errorf("worker %d %w", id, cause))
 		}
 	}
@@ -61,8 +61,10 @@ func lasting(fault source.Fault) bool {
 }
 
 // troubles returns every reason why a worker cannot make progress. Each text goes on from the worker's name.
-func troubles(w *worker.Snapshot) []error {
+func (c *Consumer) troubles(w *worker.Snapshot) []error {
 	switch {
+	case !w.AssigningSince.IsZero() && time.Since(w.AssigningSince) >= c.cfg.StallTimeout:
+		return []error{fmt.Errorf("%w: OnAssigned has been running for %v", ErrStalled, time.Since(w.AssigningSince).Round(time.Second))}
 	case w.Joins > 0:
 		return append(sinkTroubles(w), brokerTroubles(w)...)
 	case w.Broker.Join.Err != nil:

@@ -28,7 +28,8 @@ type Hooks struct {
 	// OnAssigned is called before a generation's first batch, and again for any
 	// partitions whose start position comes later. Under Cooperative and ServerSide
 	// it comes after each join, and then lists only the partitions that arrive. Nothing
-	// of those is delivered until it returns, so it may Seek them.
+	// of those is delivered until it returns, so it may Seek them. The worker's
+	// OnCommit and OnRevoked wait for it too.
 	OnAssigned func(AssignmentEvent)
 	// OnRevoked is called after the last commit of the partitions that it lists:
 	// all of them under Eager or at a stop, and otherwise those that move.

@@ -38,7 +38,7 @@ var (
 // consumer's processor, a handler or another hook, it does not wait for the commit, which waits for them.
 func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset int64) error {
 	p := record.Partition{Topic: strings.TrimSpace(topic), ID: int32(partition)}
-	if int(p.ID) != partition || !slices.Contains(c.owned(), p) {
+	if int(p.ID) != partition || !slices.ContainsFunc(c.workers, func(w *worker.Worker) bool { return w.Owns(p) }) {
 		return fmt.Errorf("kqbatch: cannot seek %q partition %d: this consumer does not own it", topic, partition)
 	}
 	starts, startErrs := c.client.ListOffsets(ctx, []record.Partition{p}, cluster.LogStart, false)
@@ -57,7 +57,8 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset
 // further behind than t keeps its commit, and may repeat all that it has finished above that.
 //
 // It waits for a rebalance to end, for SessionTimeout at most. The error names each partition that
-// it has not moved. It is also an error if the Consumer owns none.
+// it has not moved. It is also an error if the Consumer owns none. In Hooks.OnAssigned it moves
+// only the partitions of that event.
 func (c *Consumer) SeekTime(ctx context.Context, t time.Time) error {
 	return c.seekAll(ctx, t, core.Backwards)
 }
@@ -74,10 +75,18 @@ func (c *Consumer) seekAll(ctx context.Context, t time.Time, direction core.Dire
 	if !c.running() {
 		return errOwnsNothing
 	}
+	caller := c.calledFrom()
+	if caller != nil && caller.InOnAssigned {
+		var assigned []record.Partition
+		for _, start := range caller.Assigned {
+			assigned = append(assigned, start.Partition)
+		}
+		return notMoved(c.seekToTime(ctx, assigned, t, direction))
+	}
 	moved := map[record.Partition]bool{}
 	failures := cluster.Failures{} // of partitions that a worker has had
 	deadline := time.Now().Add(c.cfg.SessionTimeout)
-	mayWait := c.calledFrom() != worker.InUserCode // a rebalance waits for such code
+	mayWait := caller == nil // a rebalance waits for user code
 	for {
 		owned := slices.DeleteFunc(c.owned(), func(p record.Partition) bool { return moved[p] })
 		failed := c.seekToTime(ctx, owned, t, direction)
@@ -137,8 +146,8 @@ func (c *Consumer) seekToTime(ctx context.Context, partitions []record.Partition
 }
 
 func (c *Consumer) owned() (partitions []record.Partition) {
-	for _, p := range c.Stats().Partitions {
-		partitions = append(partitions, record.Partition{Topic: p.Topic, ID: int32(p.Partition)})
+	for _, w := range c.workers {
+		partitions = append(partitions, w.Owned()...)
 	}
 	return partitions
 }
@@ -156,7 +165,8 @@ func (c *Consumer) seek(ctx context.Context, targets map[record.Partition]cluste
 			}
 		}
 	}
-	mayWait := c.calledFrom() != worker.InUserCode
+	caller := c.calledFrom()
+	mayWait := caller == nil || caller.InOnAssigned
 	for p, answer := range answers {
 		if !mayWait {
 			delete(failures, p)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
 	"github.com/kqbatch/kqbatch/internal/record"
+	"github.com/kqbatch/kqbatch/worker"
 )
 
 // endsPeriod is the time between two looks at the ends of the logs, or at the group's commits.
@@ -75,10 +76,18 @@ func (c *Consumer) listEnds(ctx context.Context) (map[record.Partition]int64, er
 	return ends, nil
 }
 
+// positionsStand reports whether every worker has joined, and none may be about to move a commit back.
+func (c *Consumer) positionsStand() bool {
+	return !slices.ContainsFunc(c.workers, func(w *worker.Worker) bool {
+		s := w.Snapshot()
+		return s.Joins == 0 || s.Seeking || !s.AssigningSince.IsZero()
+	})
+}
+
 // stopAt checks every partition each time, because a seek may have gone back.
 func (c *Consumer) stopAt(ends map[record.Partition]int64) {
 	for cluster.Sleep(c.stopping, endsPeriod) {
-		if !errors.Is(c.Healthy(), ErrNotJoined) && c.observer.Reached(c.stopping, ends) {
+		if c.positionsStand() && c.observer.Reached(c.stopping, ends) && c.positionsStand() {
 			c.ends.reached.Store(true)
 			c.log.Info("the group has reached the ends of its topics")
 			_ = c.stopInTime() // Run and Stop return it

@@ -38,7 +38,7 @@ func TestLayers(t *testing.T) {
 		"internal/resume":     "base64 binary bits crc32 errors fmt math slices strings record spans",
 		"internal/quarantine": "math slices resume", // for the marker's type
 		"internal/flow":       "math bits slices sync time",
-		"internal/core":       "fmt slices time alarm buffer commit flow offsets quarantine record resume retry sched source spans",
+		"internal/core":       "fmt maps slices time alarm buffer commit flow offsets quarantine record resume retry sched source spans",
 		"worker": "bytes cmp context errors fmt maphash debug runtime slices sync atomic time errgroup " +
 			"kafka-go buffer call core flow logs record source testhook",
 	} {

@@ -17,7 +17,7 @@ type job struct {
 
 // runThen keeps its goroutine for later jobs: a new one would grow its stack again.
 func (j job) runThen(more <-chan job) {
-	defer j.task.enterUserCode(InUserCode)()
+	defer j.task.enterUserCode(Caller{})()
 	var buf messageBuf
 	j.task.call(j.call, &buf)
 	for j := range more {
@@ -101,7 +101,7 @@ func (t *task) awaitRate(messages int) event {
 	for attempt := 1; ctx.Err() == nil; attempt++ {
 		var out outcome
 		select {
-		case out = <-t.goProtected(InUserCode, func() error { return t.cfg.RateLimiter(ctx, messages) }):
+		case out = <-t.goProtected(Caller{}, func() error { return t.cfg.RateLimiter(ctx, messages) }):
 		case <-ctx.Done():
 		}
 		if ctx.Err() != nil {

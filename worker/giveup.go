@@ -61,7 +61,7 @@ func (t *task) storeDeadLetters(messages []core.Failure) ([]int, error) {
 		return all, nil
 	}
 	var stored []int
-	out := <-t.goProtected(InUserCode, func() (err error) {
+	out := <-t.goProtected(Caller{}, func() (err error) {
 		stored, err = t.cfg.DeadLetter(t.ctx, t.failures(messages))
 		if t.cfg.IsFatal(err) {
 			t.halt(err)

@@ -27,7 +27,7 @@ type Origin struct {
 func (w *Worker) announceAssigned(at Origin, starts []source.Position) {
 	for _, o := range w.cfg.Observers {
 		if o.Assigned != nil {
-			w.shieldAs(InOnAssigned, "an assignment hook", func() { o.Assigned(at, starts, false) })
+			w.shieldAs(Caller{InOnAssigned: true, Assigned: starts}, "an assignment hook", func() { o.Assigned(at, starts, false) })
 		}
 	}
 }

@@ -37,6 +37,9 @@ type session struct {
 	over              *core.Released // once it has no partition left, and will get none
 	committing        bool
 	assigning         bool // OnAssigned is running
+	// afterAssigned has what calls other hooks, and so waits for OnAssigned. A program may hold one
+	// lock in all of them.
+	afterAssigned []func()
 }
 
 // spawn runs f beside the loop.
@@ -104,6 +107,7 @@ func (l *loop) join() (err error) {
 	l.session = session{src: src}
 	l.commits, l.cancelCommits = context.WithCancel(l.work)
 	l.setState(consuming)
+	l.steer(func() { l.status.AssigningSince = time.Now() }) // before it shows as joined
 	l.enter(first.Generation)
 	l.log.Info("joined the group", "generation", first.Generation, "partitions", len(first.Starts))
 	l.open(first.Starts)
@@ -156,6 +160,7 @@ func (l *loop) release(r *core.Released) {
 func (l *loop) open(starts []source.Start) {
 	positions := make([]source.Position, len(starts))
 	l.mu.Lock()
+	l.status.AssigningSince = time.Now()
 	for i, start := range starts {
 		l.core.Open(time.Now(), start)
 		positions[i] = start.Position
@@ -165,6 +170,7 @@ func (l *loop) open(starts []source.Start) {
 	if slices.ContainsFunc(l.cfg.Observers, func(o Observer) bool { return o.Assigned != nil }) {
 		l.awaitAssigned(positions)
 	}
+	l.steer(func() { l.status.AssigningSince = time.Time{} })
 }
 
 // awaitAssigned runs the hooks beside the loop, so that they can seek. It takes no block until

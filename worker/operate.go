@@ -40,6 +40,20 @@ func (w *Worker) overtaken(call core.Call) bool {
 	return call.Attempt == 1 && w.paused.Load() || w.cfg.Limiter.Holding(time.Now)
 }
 
+// Owns reports whether the worker has a partition.
+func (w *Worker) Owns(p record.Partition) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.core.Owns(p)
+}
+
+// Owned returns its partitions, in no order.
+func (w *Worker) Owned() []record.Partition {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.core.Owned()
+}
+
 // Seek begins to move a partition, and returns where it will say whether the position was
 // committed. That is nil if the worker does not have the partition, or is giving it up.
 func (w *Worker) Seek(p record.Partition, offset int64, direction core.Direction) <-chan core.SeekResult {

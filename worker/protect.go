@@ -39,7 +39,7 @@ func (w *Worker) goProtected(as Caller, f func() error) <-chan outcome {
 
 // shield calls user code whose panic changes nothing but the log.
 func (w *Worker) shield(what string, f func(), logArgs ...any) {
-	w.shieldAs(InUserCode, what, f, logArgs...)
+	w.shieldAs(Caller{}, what, f, logArgs...)
 }
 
 func (w *Worker) shieldAs(as Caller, what string, f func(), logArgs ...any) {

@@ -24,6 +24,8 @@ type Status struct {
 	Generation  int32 // the latest that it joined
 	Joins       int64
 	RateLimiter source.Fault
+	// AssigningSince is when OnAssigned began, or the join just before it. It is zero once that has returned.
+	AssigningSince time.Time
 }
 
 // A Snapshot is a worker at one moment.

@@ -47,7 +47,12 @@ func (l *loop) step(e event) {
 	case r.Lost || l.revoked || l.stopping:
 		l.over = r
 	default:
-		l.release(r)
+		l.afterAssigned = append(l.afterAssigned, func() { l.release(r) })
+	}
+	for !l.assigning && len(l.afterAssigned) > 0 {
+		next := l.afterAssigned[0]
+		l.afterAssigned = l.afterAssigned[1:]
+		next()
 	}
 }
 
@@ -99,13 +104,20 @@ func (l *loop) commit(positions []source.Position, news bool, now time.Time) {
 	src := l.src
 	ctx := l.commits
 	origin := l.origin
+	later := l.assigning
 	l.committing = true
 	l.spawn(func() event {
 		results := src.Commit(ctx, positions)
-		if ctx.Err() == nil {
-			l.reportCommit(origin, positions, results, news, time.Since(now))
+		took := time.Since(now)
+		report := func() { l.reportCommit(origin, positions, results, news, took) }
+		wanted := ctx.Err() == nil
+		if wanted && !later {
+			report()
 		}
 		return func(now time.Time) {
+			if wanted && later {
+				l.afterAssigned = append(l.afterAssigned, report)
+			}
 			l.committing = false
 			l.core.Committed(now, results)
 		}

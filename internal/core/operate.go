@@ -181,4 +181,8 @@ func (c *Core) move(now time.Time, s *Seek) {
 	s.Offset = pos.Offset
 	s.partition = c.replace(now, p, pos)
 	s.moved = true
+	if p.crashes.Suspected() && p.buffer.CutEnd() == 0 { // a program that seeks at each start must still count its crashes
+		s.partition.crashes = p.crashes.Moved(c.progress(s.partition))
+		c.search.suspects = append(c.search.suspects, s.partition)
+	}
 }

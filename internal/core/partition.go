@@ -1,6 +1,7 @@
 package core
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -61,7 +62,6 @@ func byID(a, b *partition) int { return a.id.Compare(b.id) }
 func (c *Core) Open(now time.Time, start source.Start) {
 	c.sched.ExpectFetches(now)
 	p := c.open(start.Position, c.commits.Open(now, start))
-	p.buffer.WaitingSince(c.calls.waitingSince)
 	c.readMetadata(p, start)
 }
 
@@ -70,6 +70,7 @@ func (c *Core) open(pos source.Position, commits *commit.Partition) *partition {
 	p := &partition{id: id, commit: commits, paused: c.operator.isPaused(id)}
 	p.offsets = c.tracker.Open(id, pos.Offset)
 	p.buffer = c.buffer.Open(pos, c.operator.stopAt(id))
+	p.buffer.WaitingSince(c.calls.waitingSince)
 	p.sched = c.sched.Open(id)
 	if c.cfg.SkipFinished {
 		p.finished = resume.NewFinished(id, c.cfg.Order)
@@ -84,6 +85,12 @@ func (c *Core) open(pos source.Position, commits *commit.Partition) *partition {
 	c.invalidate(p)
 	return p
 }
+
+// Owns reports whether a partition is open.
+func (c *Core) Owns(id record.Partition) bool { return c.byID[id] != nil }
+
+// Owned returns the partitions that are open.
+func (c *Core) Owned() []record.Partition { return slices.Collect(maps.Keys(c.byID)) }
 
 // Fetched takes the next block of a stream.
 func (c *Core) Fetched(now time.Time, block *record.Block) {

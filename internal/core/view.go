@@ -12,7 +12,7 @@ import (
 // A View is a copy of what the core knows.
 type View struct {
 	Totals
-	Paused            bool
+	Paused, Seeking   bool
 	Running           int // batches, with those that wait to retry
 	WindowUsed, Bytes int
 	Oldest            *BatchView
@@ -70,7 +70,8 @@ func (c *Core) View(now time.Time) View {
 		return nil
 	}
 	v := View{
-		Totals: c.totals, Paused: c.operator.paused, Running: len(c.batches), WindowUsed: c.commits.WindowUsed(), Bytes: c.buffer.Bytes(),
+		Totals: c.totals, Paused: c.operator.paused, Seeking: len(c.operator.seeks) > 0,
+		Running: len(c.batches), WindowUsed: c.commits.WindowUsed(), Bytes: c.buffer.Bytes(),
 
 		Oldest:     oldest(func(*Batch) bool { return true }),
 		Stalled:    oldest(func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout }),

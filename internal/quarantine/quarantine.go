@@ -61,6 +61,9 @@ func Open(cfg Config, stored resume.CrashMarker, start Progress, logEnd int64) *
 	return p
 }
 
+// Moved returns the same partition at another position, with the crashes that it began with.
+func (p *Partition) Moved(start Progress) *Partition { return Open(p.cfg, p.found, start, p.logEnd) }
+
 func (p *Partition) atLogEnd(now Progress) bool { return p.logEnd >= 0 && now.Watermark >= p.logEnd }
 
 // Suspected reports whether the partition has crashes that are not forgiven.

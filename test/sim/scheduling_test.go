@@ -16,7 +16,6 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch"
@@ -149,9 +148,7 @@ func TestEveryBacklogBeginsEarlyInASmallBuffer(t *testing.T) {
 func TestTheSearchForADeadlyMessageWaitsOnlySoLongForSlowCalls(t *testing.T) {
 	for slow, wait := range map[time.Duration]time.Duration{5 * time.Second: 6 * time.Second, time.Hour: 31 * time.Second} {
 		timed(t, 2, func(t *testing.T, w *world) {
-			var offsets kadm.Offsets
-			offsets.Add(kadm.Offset{Topic: topic, LeaderEpoch: -1, Metadata: resume.CrashMarker{Crashes: 1}.Encode(topic, 0)})
-			must(kadm.NewClient(w.producer).CommitAllOffsets(t.Context(), "g", offsets))
+			w.store(0, resume.CrashMarker{Crashes: 1}.Encode(topic, 0))
 			w.fill(topic, 0, 100, 1)
 			w.fill(topic, 1, 1000, 1)
 			var searched, others atomic.Int32
