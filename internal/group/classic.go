@@ -107,9 +107,12 @@ func (m *Member) inheritanceFits(ctx context.Context, g grant, metadata cluster.
 		}
 		mine[p.Topic] = true
 	}
-	shares, err := m.classicShares(ctx)
+	shares, rebalancing, err := m.classicShares(ctx)
 	if err != nil {
 		return false
+	}
+	if rebalancing { // which shows no shares, and is about to make new ones
+		return true
 	}
 	unassigned := len(metadata.Partitions())
 	for _, share := range shares {

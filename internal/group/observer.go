@@ -44,7 +44,7 @@ func (o *Observer) Reached(ctx context.Context, goals map[record.Partition]int64
 func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[record.Partition]bool, error) {
 	shares, err := o.m.serverSideShares(ctx)
 	if errors.Is(err, kafka.GroupIdNotFound) || errors.Is(err, kafka.UnsupportedVersion) || errors.Is(err, cluster.ErrUnsupported) {
-		shares, err = o.m.classicShares(ctx)
+		shares, _, err = o.m.classicShares(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("describing the group: %w", err)
@@ -61,13 +61,14 @@ func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[rec
 	return taken, nil
 }
 
-// classicShares returns the partitions of each member, by its id.
-func (m *Member) classicShares(ctx context.Context) (map[string][]record.Partition, error) {
+// classicShares returns the partitions of each member, by its id, and whether a rebalance is under way.
+func (m *Member) classicShares(ctx context.Context) (shares map[string][]record.Partition, rebalancing bool, err error) {
 	call := cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}}
-	shares := map[string][]record.Partition{}
-	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
+	shares = map[string][]record.Partition{}
+	_, err = askCoordinator(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
 		for _, group := range r.Groups {
 			code = group.ErrorCode
+			rebalancing = group.State == "PreparingRebalance"
 			for _, member := range group.Members {
 				a, _ := decodeAssignment(member.MemberAssignment) // one that is unreadable has none
 				shares[member.MemberID] = a.partitions
@@ -75,7 +76,7 @@ func (m *Member) classicShares(ctx context.Context) (map[string][]record.Partiti
 		}
 		return code
 	})
-	return shares, err
+	return shares, rebalancing, err
 }
 
 // serverSideShares returns the partitions that each member will have, once the others have released them.
