@@ -115,6 +115,7 @@ func (b *Batch) Drop(chosen func(partition int) bool) (dropped []int) {
 	drop := func(it item) bool {
 		if chosen(it.Partition) {
 			dropped = append(dropped, it.index)
+			delete(b.unhandled, it.Partition)
 			return true
 		}
 		return false

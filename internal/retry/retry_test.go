@@ -154,3 +154,15 @@ func TestBisectionFindsEachBadMessageInFewCalls(t *testing.T) {
 	assert.Equal(t, bad, found)
 	assert.Equal(t, 39, calls)
 }
+
+// The caller frees a message that is dropped, so it must not be named afterwards.
+func TestDroppedMessageIsNotUnhandled(t *testing.T) {
+	b := New(&Policy{}, []Message{{}})
+	_, _ = b.Apply(Answer{Fault: ordinary}, Call{Number: 1, Draining: never})
+	_, unhandled := b.Unhandled(0)
+	require.True(t, unhandled)
+
+	b.Drop(func(int) bool { return true })
+	_, unhandled = b.Unhandled(0)
+	assert.False(t, unhandled)
+}
