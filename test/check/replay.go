@@ -220,15 +220,17 @@ func (r *replay) revoked(t *turn, partitions []Partition) {
 
 func (r *replay) released(g Generation, partitions []Partition) {
 	t := r.turns[g]
-	open := t.open
+	// One request may tell of two ends: a drain's, and the session's after that.
+	uncleanEnds := map[bool]bool{}
 	for _, p := range partitions {
+		if len(t.begun[p]) > 0 {
+			uncleanEnds[slices.Contains(t.leaving, p)] = true
+		}
 		t.open -= len(t.begun[p])
 		delete(t.begun, p)
 	}
 	t.leaving = slices.DeleteFunc(t.leaving, func(p Partition) bool { return t.begun[p] == nil })
-	if t.open < open {
-		r.Unclean++
-	}
+	r.Unclean += len(uncleanEnds)
 }
 
 func (r *replay) sent(c *Commit) {
