@@ -43,6 +43,7 @@ fuzz:
 	go test ./internal/record -run '^$$' -fuzz FuzzBatches -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 	go test ./internal/record -run '^$$' -fuzz FuzzRecords -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 	go test ./internal/resume -run '^$$' -fuzz FuzzDecode -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
+	go test ./internal/resume -run '^$$' -fuzz FuzzCuts -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 
 chaos:
 	go run ./test/chaos $(ARGS)
