@@ -37,8 +37,9 @@ func TestLayers(t *testing.T) {
 		"internal/sched":      "cmp iter slices time alarm record",
 		"internal/resume":     "base64 binary bits crc32 errors fmt math slices strings record spans",
 		"internal/quarantine": "math slices resume", // for the marker's type
+		"internal/cuts":       "cmp fmt slices time record resume",
 		"internal/flow":       "math bits slices sync time",
-		"internal/core":       "fmt maps slices time alarm buffer commit flow offsets quarantine record resume retry sched source spans",
+		"internal/core":       "fmt maps slices time alarm buffer commit cuts flow offsets quarantine record resume retry sched source spans",
 		"worker": "bytes cmp context errors fmt maphash debug runtime slices sync atomic time errgroup " +
 			"kafka-go buffer call core flow logs record source testhook",
 	} {
