@@ -49,11 +49,11 @@ type Batch[T any] struct {
 // An Accumulator holds items until they are cut into a batch. It is not safe
 // for concurrent use.
 type Accumulator[T any] struct {
-	cfg    Config[T]
-	epoch  time.Time
-	seq    uint64 // of the last item
-	weight int    // of the items that wait
-	free   amount // of those whose lane is free
+	cfg   Config[T]
+	epoch time.Time
+	seq   uint64 // of the last item
+	all   amount // of the items that wait
+	free  amount // of those whose lane is free
 
 	entries    []entry[T]
 	spare      int // the first entry that is not in use
@@ -76,7 +76,7 @@ func New[T any](cfg Config[T]) *Accumulator[T] {
 }
 
 // Len returns the number of items that are waiting.
-func (a *Accumulator[T]) Len() int { return a.weight }
+func (a *Accumulator[T]) Len() int { return a.all.weight }
 
 // Add appends items that arrived at now.
 func (a *Accumulator[T]) Add(now time.Time, items ...T) {
@@ -175,6 +175,11 @@ type Load struct {
 // Peek measures all the items whose lane is free. It takes constant time.
 func (a *Accumulator[T]) Peek() Load {
 	return Load{Count: a.free.weight, Bytes: a.free.bytes, Full: a.fills(a.free)}
+}
+
+// Total is Peek for all the waiting items, whether or not their lane is free.
+func (a *Accumulator[T]) Total() Load {
+	return Load{Count: a.all.weight, Bytes: a.all.bytes, Full: a.fills(a.all)}
 }
 
 // Take removes and returns as many of the oldest items whose lane is free as fit

@@ -77,7 +77,7 @@ func (a *Accumulator[T]) push(l *lane, e entry[T]) {
 	}
 	l.tail = i
 	l.add(e.amount)
-	a.weight += e.weight
+	a.all.add(e.amount)
 	a.count(l)
 	if first {
 		a.seek(l, i)
@@ -90,7 +90,7 @@ func (a *Accumulator[T]) pop(l *lane) {
 	e := &a.entries[l.head]
 	l.head = e.next
 	l.subtract(e.amount)
-	a.weight -= e.weight
+	a.all.subtract(e.amount)
 	*e = entry[T]{next: a.spare}
 	a.spare = i
 }

@@ -87,7 +87,7 @@ func (a *Accumulator[T]) take(room int) Batch[T] {
 			taken := amount{room, e.bytes - a.size(e.item)}
 			e.subtract(taken)
 			l.subtract(taken)
-			a.weight -= room
+			a.all.subtract(taken)
 			break
 		}
 		b.Items[i] = e.item

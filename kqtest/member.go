@@ -66,6 +66,7 @@ func (m *member) First() source.Change                         { return source.C
 func (m *member) Blocks() <-chan *record.Block                 { return m.blocks }
 func (*member) Status() source.Status                          { return source.Status{} }
 func (*member) Changes() <-chan source.Change                  { return nil }
+func (*member) Ends() <-chan []source.End                      { return nil }
 func (*member) Revoked() <-chan struct{}                       { return nil }
 func (*member) Lost() <-chan struct{}                          { return nil }
 func (*member) Release([]record.Partition)                     {}

@@ -213,6 +213,8 @@ func (l *loop) wait() event {
 	select {
 	case b := <-blocks:
 		return func(now time.Time) { l.core.Fetched(now, b) }
+	case ends := <-l.src.Ends():
+		return func(time.Time) { l.core.LogEnds(ends) }
 	case e := <-l.events:
 		return l.receive(e)
 	case c := <-changes:

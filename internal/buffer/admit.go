@@ -2,6 +2,7 @@ package buffer
 
 import (
 	"container/list"
+	"math"
 	"slices"
 	"time"
 
@@ -79,7 +80,7 @@ type Skip struct {
 
 // An Admission is what Admit has done.
 type Admission struct {
-	Partitions []*Partition // whose inbox has shrunk; one may be listed twice
+	Partitions []*Partition // whose inbox has shrunk, or whose offer has changed; one may be listed twice
 	Skips      []Skip
 }
 
@@ -90,15 +91,29 @@ func (b *Buffer) Admit(now time.Time, done *Admission) {
 	done.Skips = done.Skips[:0]
 	b.admitClass(now, &b.healthy, done)
 	b.admitClass(now, &b.degraded, done)
+	if b.cfg.PerPartition {
+		b.reviewFills(now, done)
+	}
+}
+
+// roomIn returns how many more messages a class may have admitted.
+func (b *Buffer) roomIn(c *class) int {
+	if b.cfg.PerPartition {
+		return math.MaxInt
+	}
+	return b.cfg.BufferLen - c.admitted
 }
 
 func (b *Buffer) admitClass(now time.Time, c *class, done *Admission) {
-	for turn := c.line.Front(); turn != nil && c.admitted < b.cfg.BufferLen; {
+	for turn := c.line.Front(); turn != nil && b.roomIn(c) > 0; {
 		p := turn.Value.(*Partition)
 		next := turn.Next()
 		wanted := b.nextSlice(p)
-		quota := min(wanted, b.cfg.BufferLen-c.admitted)
+		quota := min(wanted, b.roomIn(c))
 		if quota <= 0 {
+			if b.cfg.PerPartition { // until its next cut, or a long line would be walked for every batch
+				b.leaveLine(p)
+			}
 			turn = next
 			continue
 		}

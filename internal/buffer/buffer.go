@@ -4,7 +4,8 @@
 //	fetched block → inbox → admitted to the partition's lanes → cut into a Part → released
 //
 // It knows nothing of commits. A message that it drops has not been cut, so no commit can pass it,
-// and it is fetched again. memory.go says who may fetch, and admit.go who is admitted next.
+// and it is fetched again. memory.go says who may fetch, and admit.go who is admitted next. lean.go
+// replaces the first of those while large batches of one partition make memory short.
 package buffer
 
 import (
@@ -31,6 +32,9 @@ type Config struct {
 	KeyHash     func(key []byte) uint64
 	// Serial says that only one batch of a partition is out at a time, so that no lane need wait.
 	Serial bool
+	// PerPartition says that no batch mixes partitions. Each may then have a whole batch admitted,
+	// whatever BufferLen is.
+	PerPartition bool
 }
 
 // A Buffer is not safe for concurrent use.
@@ -44,6 +48,7 @@ type Buffer struct {
 	inboxes           int // partitions that have one
 
 	memory
+	lean    lean
 	changed []*Partition // whose credit is to be reviewed
 	effects Effects
 	spare   Effects
@@ -84,6 +89,7 @@ type Partition struct {
 
 	bytes int
 	shed  bool // since it became degraded
+	fill  fill
 }
 
 // A stream is how far a partition has been fetched.
@@ -118,6 +124,7 @@ const NoEnd = math.MaxInt64
 func (b *Buffer) Open(pos source.Position, stopAt int64) *Partition {
 	b.streams++
 	p := &Partition{id: pos.Partition, lanes: b.openLanes(pos.Partition)}
+	p.fill.lean = b.lean.on
 	p.stream = stream{number: b.streams, topicID: pos.TopicID, epochs: record.EpochsBefore(pos.Epoch), next: pos.Offset, stopAt: stopAt}
 	b.partitions = append(b.partitions, p)
 	b.tier = unknownTier // a lone partition has other limits
@@ -168,6 +175,7 @@ func (b *Buffer) Close(partitions ...*Partition) {
 		b.DropUncut(p)
 		b.CloseStream(p)
 		b.SetStatus(p, Status{})
+		b.setFill(p, parked)
 		b.bytes -= p.bytes
 		p.closed = true
 		p.lanes.open = false
@@ -203,6 +211,7 @@ func (b *Buffer) markChanged(p *Partition) {
 
 // Effects returns what has come about since the last call. The result is valid until the next.
 func (b *Buffer) Effects() Effects {
+	b.grantFills()
 	b.reviewCredits()
 	effects := b.effects
 	clear(b.spare.Freed)
@@ -216,8 +225,15 @@ func (p *Partition) ID() record.Partition { return p.id }
 
 // Offer measures the admitted messages whose lane is free, and says when they are due to be flushed.
 func (p *Partition) Offer() (accumulator.Load, time.Time) {
+	offer := p.lanes.Peek()
 	flushAt, _ := p.lanes.Deadline()
-	return p.lanes.Peek(), flushAt
+	switch {
+	case !p.fill.lean || p.number == 0:
+		return offer, flushAt
+	case offer.Full || p.fill.state == fetched:
+		return offer, p.fill.dueAt
+	}
+	return accumulator.Load{}, time.Time{}
 }
 
 // Waiting returns the number of admitted messages that have not been cut.

@@ -70,9 +70,12 @@ func (b *Buffer) ceiling(degraded, ahead bool) tier {
 // Full reports whether a partial batch has no room to grow: that of a healthy partition, and that
 // of a degraded one.
 func (b *Buffer) Full() (healthy, degraded bool) {
+	if b.hasLargeBatches() { // which wait in Kafka instead
+		return false, false
+	}
 	tier := b.currentTier()
-	healthy = b.healthy.admitted >= b.cfg.BufferLen || tier >= b.ceiling(false, false)
-	degraded = b.degraded.admitted >= b.cfg.BufferLen || tier >= b.ceiling(true, false)
+	healthy = b.roomIn(&b.healthy) <= 0 || tier >= b.ceiling(false, false)
+	degraded = b.roomIn(&b.degraded) <= 0 || tier >= b.ceiling(true, false)
 	return healthy, degraded
 }
 
@@ -103,11 +106,16 @@ func (b *Buffer) reviewCredit(p *Partition) {
 	if credit.Stream != p.number {
 		credit = source.FetchCredit{Partition: p.id, Stream: p.number, From: p.next, TopicID: p.topicID, Epoch: p.epochs.Before(p.next)}
 	}
-	// A partition is fetched until it has overrun its end, which shows a position that the log does not have.
-	finished := p.Exhausted() && p.overran
-	credit.Degraded = p.status.Degraded || finished
-	credit.Wanted = !finished && b.hasRoomFor(p)
-	credit.Trickle = b.trickling && len(p.inbox) == 0 && !credit.Degraded
+	credit = source.FetchCredit{Partition: p.id, Stream: credit.Stream, From: credit.From, TopicID: credit.TopicID, Epoch: credit.Epoch}
+	if b.lean.on {
+		b.leanCredit(p, &credit)
+	} else {
+		// A partition is fetched until it has overrun its end, which shows a position that the log does not have.
+		finished := p.Exhausted() && p.overran
+		credit.Degraded = p.status.Degraded || finished
+		credit.Wanted = !finished && b.hasRoomFor(p)
+		credit.Trickle = b.trickling && len(p.inbox) == 0 && !credit.Degraded
+	}
 	if credit != p.credit {
 		p.credit = credit
 		b.effects.Credits = append(b.effects.Credits, credit)
@@ -124,9 +132,12 @@ func (b *Buffer) hasRoomFor(p *Partition) bool {
 	return b.tier < b.ceiling(p.status.Degraded, len(p.inbox) > 0 || p.shed)
 }
 
-// ToShed returns the degraded partitions that should Rewind now, because the others run short of
-// memory. The room for large blocks is always short, and all the workers share it.
+// ToShed returns the partitions that should Rewind now, because others run short of memory. Outside
+// lean mode, those are degraded ones. The room for large blocks is always short, and all the workers share it.
 func (b *Buffer) ToShed() (partitions []*Partition) {
+	if b.lean.on {
+		return b.toEvict()
+	}
 	short := b.currentTier() >= backlogTier && len(b.partitions) > 1
 	if !short && !b.sawLarge {
 		return nil

@@ -62,6 +62,10 @@ func (b *Buffer) part(p *Partition, taken accumulator.Batch[Run]) Part {
 	p.cutEnd = max(p.cutEnd, runs[len(runs)-1].Last()+1)
 	p.lanes.parts++
 	b.recount(p)
+	if b.cfg.PerPartition {
+		b.joinLine(p, false)
+		b.noteCut(p)
+	}
 	return Part{Runs: runs, Provenance: provenanceOf(p, runs), partition: p, taken: taken, left: Count(runs)}
 }
 

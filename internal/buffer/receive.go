@@ -46,6 +46,9 @@ func (b *Buffer) Add(now time.Time, p *Partition, fetched *record.Block) (kept b
 	p.epochs.Add(fetched.Span.From, fetched.LeaderEpoch)
 	p.next = fetched.Span.To
 	p.lagging = p.next < min(fetched.Readable, p.stopAt)
+	if b.cfg.PerPartition {
+		b.measure(p, held)
+	}
 	if b.mergeGap(p, fetched) {
 		return true, expired
 	}

@@ -103,6 +103,8 @@ func New(cfg Config) *Core {
 	limits := buffer.Config{
 		ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, BufferLen: cfg.BufferLen, BufferBytes: cfg.BufferBytes,
 		FlushInterval: cfg.FlushInterval, ByPartition: cfg.Order == resume.ByPartition, Serial: cfg.Processors == 1,
+		// Under ByKey, the keys that are busy decide a batch, and the log's end cannot tell when it is full.
+		PerPartition: cfg.Scope == sched.PerPartition && cfg.Order != resume.ByKey,
 	}
 	if cfg.Order == resume.ByKey {
 		limits.KeyHash = cfg.Hash
@@ -160,6 +162,7 @@ func (c *Core) Finish(now time.Time) *Ready {
 		c.alarm.Set(c.watcher.next)
 	}
 	c.ready.Effects = c.buffer.Effects()
+	c.alarm.Set(c.buffer.Deadline())
 
 	c.ready, c.spare = Ready{Calls: emptied(c.spare.Calls), Ends: emptied(c.spare.Ends)}, c.ready
 	return &c.spare

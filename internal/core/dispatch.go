@@ -30,7 +30,7 @@ type dispatcher struct {
 	inLine     bool   // for a permit, at the limiter
 	conditions sched.Conditions
 	admission  buffer.Admission
-	warned     bool // of a batch that went short
+	warned     bool // of the size of a batch
 	// waitingSince is when the oldest partial batch began that a rebalance has dropped, until the
 	// next batch is cut. Its wait goes on, or frequent rebalances would keep it from ever being flushed.
 	waitingSince time.Time
@@ -231,10 +231,7 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 	} else {
 		c.cutOldest(b, next)
 	}
-	if next.why == sched.BufferFull && b.Size < c.cfg.ChunkSize && !c.calls.warned {
-		c.calls.warned = true
-		c.notify(ShortBatch{b.Size, c.buffer.Bytes()})
-	}
+	c.warnOfSize(b, next.why)
 
 	c.calls.waitingSince = time.Time{}
 	c.track(b)
@@ -245,6 +242,22 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 	c.batches = append(c.batches, b)
 	c.count(b, +1)
 	return b
+}
+
+// warnOfSize tells of the first batch that shows the buffer to be too small.
+func (c *Core) warnOfSize(b *Batch, why sched.Reason) {
+	size := ShortBatch{b.Size, c.buffer.Bytes()}
+	switch {
+	case c.calls.warned:
+		return
+	case why == sched.BufferFull && b.Size < c.cfg.ChunkSize:
+		c.notify(size)
+	case c.buffer.Oversized(&b.parts[0].Part):
+		c.notify(OversizedBatch(size))
+	default:
+		return
+	}
+	c.calls.warned = true
 }
 
 // rememberWait notes since when p's partial batch has waited, before that is dropped.

@@ -22,6 +22,8 @@ type (
 	MetadataLimited struct{ Limit int }
 	// ShortBatch is the first batch that a bound of the buffer has cut before its time.
 	ShortBatch struct{ Size, BufferedBytes int }
+	// OversizedBatch is the first batch of one partition that is larger than the whole buffer.
+	OversizedBatch ShortBatch
 	// Stalled is the oldest batch, once it has held the commit back for too long.
 	Stalled struct {
 		BatchView
@@ -51,6 +53,7 @@ type (
 func (IgnoredMetadata) notice() {}
 func (MetadataLimited) notice() {}
 func (ShortBatch) notice()      {}
+func (OversizedBatch) notice()  {}
 func (Stalled) notice()         {}
 func (StallEnded) notice()      {}
 func (DrainTimedOut) notice()   {}

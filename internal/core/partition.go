@@ -116,6 +116,15 @@ func (c *Core) Fetched(now time.Time, block *record.Block) {
 	}
 }
 
+// LogEnds takes what Session.Ends has given.
+func (c *Core) LogEnds(ends []source.End) {
+	for _, end := range ends {
+		if p := c.byID[end.Partition]; p != nil {
+			c.buffer.SetEnd(p.buffer, end)
+		}
+	}
+}
+
 // restart replaces p after its log has been cut back to a position, or created again. What p had
 // not settled of the part that is left must still be read.
 func (c *Core) restart(now time.Time, p *partition, pos source.Position) {

@@ -26,6 +26,7 @@ func (f *Fetcher) decode(ctx context.Context) {
 		block := t.reset
 		var err error
 		if block == nil {
+			decoder.Urgent = t.urgent
 			block, err = decoder.Decode(t.chunk, t.at)
 		}
 		if err != nil && !errors.Is(err, record.ErrNoRoom) {
@@ -52,6 +53,7 @@ type turn struct {
 	stream  uint64
 	at      int64
 	trickle bool
+	urgent  bool
 }
 
 // nextTurn waits for a partition to decode. It returns nil when ctx ends.
@@ -70,7 +72,7 @@ func (f *Fetcher) nextTurn(ctx context.Context) (p *partition, t turn) {
 			f.sequence++
 			p.lastTurn = f.sequence
 			p.decoding = true
-			return p, turn{p.queue[0], p.stream, p.decodeAt, !p.wanted}
+			return p, turn{p.queue[0], p.stream, p.decodeAt, !p.wanted, p.urgent}
 		}
 	}
 	return nil, turn{}

@@ -47,8 +47,8 @@ type Fetcher struct {
 	log     *logs.Logger
 	blocks  chan *record.Block
 	reroute chan struct{}
-	ctx     context.Context
-	running sync.WaitGroup
+	ends    endPoller
+	lifetime
 
 	mu           sync.Mutex
 	canFetch     sync.Cond
@@ -64,12 +64,19 @@ type Fetcher struct {
 	afterUnlock  []func()
 }
 
+// A lifetime is that of the fetcher's goroutines.
+type lifetime struct {
+	ctx     context.Context
+	running sync.WaitGroup
+}
+
 // A partition's fields are guarded by Fetcher.mu.
 type partition struct {
 	id record.Partition
 	routing
 	identity
 	prefetch
+	bound
 
 	// These are as in the last source.FetchCredit.
 	stream                    uint64
@@ -126,9 +133,10 @@ type queued struct {
 // Start returns a fetcher that works until ctx ends.
 func Start(ctx context.Context, cfg Config, client *cluster.Client, pool *cluster.ConnPool, log *logs.Logger) *Fetcher {
 	f := &Fetcher{
-		cfg: cfg, client: client, pool: pool, log: log, ctx: ctx, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
+		cfg: cfg, client: client, pool: pool, log: log, lifetime: lifetime{ctx: ctx}, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
 		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
 	}
+	f.ends.reports = make(chan []source.End)
 	f.canFetch.L = &f.mu
 	f.canDecode.L = &f.mu
 	f.spawn(func() { f.route(ctx) })
@@ -191,6 +199,7 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 		p.wanted = d.Wanted
 		p.trickle = d.Trickle
 		p.degraded = d.Degraded
+		f.setBound(p, d)
 		f.scheduleDecode(p)
 		if p.starved() || p.degraded {
 			f.canFetch.Broadcast()

@@ -27,7 +27,9 @@ type requestHistory struct {
 }
 
 // starved reports whether the worker is waiting for p's next block to be fetched.
-func (p *partition) starved() bool { return p.hasRoom() && len(p.queue) == 0 }
+func (p *partition) starved() bool {
+	return (p.hasRoom() || p.pastTheEnd()) && len(p.queue) == 0 && !p.resting()
+}
 
 // plan waits until there is something to ask of a broker, and returns the request.
 // With no request, the query is of positions to validate, or nil when ctx has ended.
@@ -52,8 +54,11 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *requestHistory) (*k
 				if p.unconfirmed() && !p.backingOff {
 					unconfirmed = append(unconfirmed, p)
 				}
+				if p.resting() && p.bytes == 0 {
+					continue
+				}
 				led = append(led, p)
-				if p.lagging || p.end < 0 {
+				if !p.resting() && (p.lagging || p.end < 0) {
 					behind++
 				}
 			}
@@ -68,7 +73,7 @@ func (f *Fetcher) plan(ctx context.Context, broker int32, c *requestHistory) (*k
 		asked = asked[:0]
 		for _, p := range led {
 			switch {
-			case p.backingOff:
+			case p.backingOff, p.resting():
 			case p.mayFetch(queued, size, share):
 				asked = append(asked, p)
 				urgent = urgent || p.lagging

@@ -125,6 +125,10 @@ func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Du
 		// A broker cuts a batch off at the limit, and that part is useless. So ask for
 		// whole batches, and for one at least.
 		most := max(share-share%max(p.largest, 1), p.largest)
+		if p.lean {
+			most = min(most, p.bytesUntilBound())
+			request.MinBytes = 1
+		}
 		if p.lagging {
 			if room <= 0 { // the rest would cost the broker a look-up each, and get nothing
 				partitions = partitions[:n]

@@ -168,6 +168,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 		p.epochs.Add(start.Offset, start.Epoch)
 	}
 	p.confirmed = p.leader.Epoch // it was before the fetch, and so is all that the fetch has brought
+	p.measure(res.chunks)
 	for _, chunk := range res.chunks {
 		p.bytes += chunk.Size()
 		f.push(p, queued{chunk: chunk, from: p.fetchAt, arrived: now})

@@ -93,6 +93,7 @@ func (m *Member) begin(ctx context.Context, first grant, metadata cluster.Metada
 func (s *session) First() source.Change                   { return s.first }
 func (s *session) Changes() <-chan source.Change          { return s.changes }
 func (s *session) Blocks() <-chan *record.Block           { return s.fetcher.Blocks() }
+func (s *session) Ends() <-chan []source.End              { return s.fetcher.Ends() }
 func (s *session) Revoked() <-chan struct{}               { return s.revoked.Done() }
 func (s *session) SetCredit(credits []source.FetchCredit) { s.fetcher.SetCredit(credits) }
 

@@ -21,6 +21,7 @@ var errRecords = errors.New("its records do not agree with their lengths, count 
 // A Decoder turns chunks into blocks. It is not safe for concurrent use.
 type Decoder struct {
 	Memory *Memory
+	Urgent bool // a large record batch does not wait for room
 
 	limit   int
 	scratch []byte
@@ -136,7 +137,7 @@ func (d *Decoder) expand(block *Block, c *Chunk) (data []byte, err error) {
 	switch size := c.inflated + slack; {
 	case block.Len() > 0:
 		return nil, errAlone
-	case !d.Memory.reserve(size):
+	case !d.Memory.reserve(size, d.Urgent):
 		return nil, ErrNoRoom
 	default:
 		block.data = make([]byte, 0, size)

@@ -27,10 +27,10 @@ type Memory struct {
 	large, largeBytes int
 }
 
-func (m *Memory) reserve(bytes int) bool {
+func (m *Memory) reserve(bytes int, urgent bool) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.large >= leastLarge && m.largeBytes+bytes > m.Large {
+	if !urgent && m.large >= leastLarge && m.largeBytes+bytes > m.Large {
 		return false
 	}
 	m.large++

@@ -31,6 +31,8 @@ type Session interface {
 	SetCredit([]FetchCredit)
 	// Blocks gives each stream's blocks in order.
 	Blocks() <-chan *record.Block
+	// Ends gives the log ends of the partitions whose credit is Lean, a few times a second.
+	Ends() <-chan []End
 	// Revoked is closed when an eager rebalance waits for the whole session to be
 	// drained and closed. Commits still work.
 	Revoked() <-chan struct{}
@@ -86,6 +88,19 @@ type FetchCredit struct {
 	Wanted   bool // there is room for a block
 	Trickle  bool // there is room for one if it is small, and the partition has no backlog
 	Degraded bool // it may stay so for long: drop its prefetch if others need the room
+
+	// Lean has the partition fetched only while it is Wanted, and little beyond Until.
+	Lean  bool
+	Until int64
+	// Urgent says that the worker cannot go on without the next block, however large that is.
+	Urgent bool
+}
+
+// An End says how far a partition can be read.
+type End struct {
+	Partition record.Partition
+	Offset    int64 // -1 if it is not known
+	Failing   bool  // its fetches do
 }
 
 // Status is the broker side's part of a worker's statistics and health.
