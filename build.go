@@ -101,7 +101,8 @@ func (c Config) membership(o *options, rack string) group.Config {
 		Protocol:         group.Protocol(c.Rebalance),
 		SessionTimeout:   c.SessionTimeout,
 		RebalanceTimeout: max(rejoin, c.SessionTimeout-c.SessionTimeout/20),
-		ReadMetadata:     c.SkipFinished || c.CrashLimit > 0,
+		ReadMetadata:     c.SkipFinished || c.CrashLimit > 0 || c.Repeatable,
+		FenceCommits:     c.Repeatable,
 		Fetch:            fetching,
 	}
 }
@@ -111,7 +112,8 @@ func (c Config) decisions(o *options) core.Config {
 	return core.Config{
 		CommitAtOnce: c.ManualCommit || c.OrderedCommit,
 		Clamped:      c.clamped(),
-		SkipFinished: c.SkipFinished,
+		SkipFinished: c.SkipFinished && !c.Repeatable,
+		Repeatable:   c.Repeatable,
 		Order:        map[Ordering]resume.Order{ByKey: resume.ByKey, ByPartition: resume.ByPartition}[c.Ordering],
 		Scope:        sched.Scope(c.BatchBy),
 
@@ -129,12 +131,21 @@ func (c Config) decisions(o *options) core.Config {
 		CommitGrace:    c.requestTimeout(),
 		CancelGrace:    cancelGrace,
 
-		Policy: retry.Policy{MaxRetry: c.MaxRetry, MaxBad: o.maxBad, PanicAsError: o.panicAsError, TooManyBad: func(err error) error {
-			return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", o.maxBad, err))
-		}},
+		Policy:     c.retryPolicy(o),
 		CrashLimit: c.CrashLimit,
 		ErrCrashed: Permanent(errors.New("the message has ended the process twice while it ran alone")),
 	}
+}
+
+func (c Config) retryPolicy(o *options) retry.Policy {
+	policy := retry.Policy{MaxRetry: c.MaxRetry, PanicAsError: o.panicAsError, Whole: c.Repeatable}
+	if !c.Repeatable {
+		policy.MaxBad = o.maxBad
+		policy.TooManyBad = func(err error) error {
+			return ordinary(fmt.Errorf("more than %d messages of the batch fail: %w", o.maxBad, err))
+		}
+	}
+	return policy
 }
 
 // pipeline returns the configuration of every worker, apart from its logger.

@@ -78,6 +78,11 @@ type Config struct {
 	// SkipFinished stores with each commit the settled ranges above its offset,
 	// so that the next owner does not repeat them.
 	SkipFinished bool
+	// Repeatable gives each batch bounds and an id that are the same on every retry and replay: see
+	// BatchOf. A sink that ignores an id that it has written then gets each message once. A call must
+	// write all of its messages or none, and after an ordinary failure it runs again whatever MaxRetry
+	// is. It implies PerPartition, and does what SkipFinished does.
+	Repeatable bool `json:",omitempty"`
 
 	// MaxRetry is the number of further attempts after a failure, or RetryForever. After
 	// them a message is given up on, if there is an error handler or a place for dead letters.
@@ -100,7 +105,7 @@ type Config struct {
 	CrashLimit int `json:",omitempty"`
 
 	// BufferBytes bounds each worker's memory for unsettled messages. One record
-	// batch that is larger still passes. Default 64 MiB.
+	// batch that is larger still passes, and under PerPartition so does one batch. Default 64 MiB.
 	BufferBytes int
 	// ReuseBuffers recycles memory, for speed: the slice and the bytes that a processor is given are
 	// valid only until it returns. Error handlers and dead-letter functions may still keep theirs.
@@ -166,6 +171,10 @@ func (c Config) resolved() Config {
 		c.Offset = cmp.Or(c.Offset, offsetFirst)
 	}
 	c.Offset = cmp.Or(c.Offset, offsetLast)
+
+	if c.Repeatable {
+		c.BatchBy = PerPartition
+	}
 
 	c.Workers = cmp.Or(c.Workers, d.Workers)
 	c.Processors = cmp.Or(c.Processors, d.Processors)

@@ -71,7 +71,7 @@ func DecodeWith[T any](decode func(context.Context, kafka.Message) (T, error), w
 		if err != nil {
 			return fmt.Errorf("%w %v: %w", errDecoding, last, err)
 		}
-		if len(r.values) == 0 {
+		if r.withholds(ctx) {
 			return r.failed.Err()
 		}
 		return r.answer(write(ctx, r.values), r.passed)

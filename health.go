@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kqbatch/kqbatch/internal/core"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/source"
 	"github.com/kqbatch/kqbatch/worker"
@@ -28,7 +29,7 @@ var (
 
 // Healthy returns nil, or an error that names every cause: a worker has never
 // joined (ErrNotJoined), has had one batch running for StallTimeout
-// (ErrStalled), has a partition with no start position, gets an error from the
+// (ErrStalled), has a partition that it cannot start, gets an error from the
 // limiter, is past the dead-letter limit, or has failed to fetch, commit or rejoin for 3 s. Idle, paused and unassigned workers are healthy, and
 // so is one with a partition that the sink has held for less than StallTimeout.
 // It does no I/O.
@@ -96,7 +97,7 @@ func brokerTroubles(w *worker.Snapshot) []error {
 		return fmt.Errorf("cannot %s: %w", what, fault.Err)
 	}
 	broker := &w.Broker
-	var starting, committing error
+	var starting, committing, reading error
 	if len(broker.Unstarted) > 0 { // with no grace: what is written meanwhile may be skipped under "last"
 		p := slices.MinFunc(slices.Collect(maps.Keys(broker.Unstarted)), record.Partition.Compare)
 		starting = fmt.Errorf("cannot start %s/%d: %w", p.Topic, p.ID, broker.Unstarted[p].Err)
@@ -106,10 +107,13 @@ func brokerTroubles(w *worker.Snapshot) []error {
 		if fault := broker.Partitions[p.Partition].Fetch; fetching == nil && lasting(fault) {
 			fetching = cannot(fault, fmt.Sprintf("fetch %s/%d", p.Partition.Topic, p.Partition.ID))
 		}
+		if reading == nil && p.Held != nil && p.Held.Cause == core.Metadata {
+			reading = fmt.Errorf("cannot start %s/%d: %w", p.Partition.Topic, p.Partition.ID, p.Held.Err)
+		}
 		if committing == nil && lasting(p.Commit) {
 			committing = cannot(p.Commit, fmt.Sprintf("commit %s/%d", p.Partition.Topic, p.Partition.ID))
 		}
 	}
-	causes := []error{starting, fetching, committing, cannot(broker.Heartbeat, "reach the coordinator"), cannot(broker.Join, "rejoin the group")}
+	causes := []error{starting, reading, fetching, committing, cannot(broker.Heartbeat, "reach the coordinator"), cannot(broker.Join, "rejoin the group")}
 	return slices.DeleteFunc(causes, func(err error) bool { return err == nil })
 }

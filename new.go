@@ -43,6 +43,9 @@ func New(k *Kafka, cfg Config, processor BatchProcessor, opts ...Option) *Consum
 	if cfg.CrashLimit > 0 && o.deadLetter == nil && c.cfg.DeadLetterTopic == "" {
 		invalid.add("CrashLimit is set with nowhere to keep the message that it finds; want WithDeadLetterTopic or WithDeadLetter too")
 	}
+	if cfg.Repeatable && o.bisects {
+		invalid.add("Repeatable is set with WithBisect, which splits batches; want the processor to name its bad messages in a BatchError instead")
+	}
 	c.invalid = invalid.err()
 	if c.invalid == nil {
 		c.build(brokers, processor, &o)

@@ -27,6 +27,7 @@ type options struct {
 	deadLetterTopic string
 	limiter         func(context.Context, int) error
 	maxBad          int
+	bisects         bool // by WithBisect, and not by default
 	giveUps         int
 	giveUpsPer      time.Duration
 	panicAsError    bool
@@ -52,7 +53,8 @@ func WithErrorHandler(handle func(ctx context.Context, msg kafka.Message, err er
 
 // WithBufferLen bounds the messages that wait for a batch in each worker, and so
 // what a stop has left to run. Partitions that are held have as many again, apart
-// from the others. Default ChunkSize × Processors.
+// from the others. Under PerPartition, each partition may have one batch in any case.
+// Default ChunkSize × Processors.
 func WithBufferLen(n int) Option {
 	return func(o *options) {
 		o.bufferLen = n
@@ -144,10 +146,11 @@ func WithDeadLetterLimit(n int, per time.Duration) Option {
 // in order, until the bad messages stand alone. Once maxBad are found, a further failure is an
 // ordinary one for all that is left, so that with RetryForever a broken schema stalls the
 // consumer instead of emptying the topic into dead letters. With 0 there is no search, and
-// the error counts for every message of the call.
+// the error counts for every message of the call. That is always so under Repeatable.
 func WithBisect(maxBad int) Option {
 	return func(o *options) {
 		o.maxBad = maxBad
+		o.bisects = maxBad > 0
 		o.invalid.count("WithBisect", maxBad, math.MaxInt, "no bisection")
 	}
 }

@@ -1,6 +1,7 @@
 package kqbatch
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -21,7 +22,7 @@ import (
 // groups in one run are Fatal, because one group's failure may be what the other has already written.
 // A letter that names no group, as earlier releases wrote them, is always passed on.
 //
-// A letter that was stored twice comes twice, in separate calls. A call's messages are in the
+// A letter that was stored twice comes twice, in separate calls, or once if both are in one Repeatable batch. A call's messages are in the
 // order in which they failed, not in that of their offsets. A letter that has no kqbatch-dlq-time
 // keeps the time of its failure. A record that is no dead letter fails permanently, and p does not see it.
 func Redrive(p BatchProcessor, groups ...string) BatchProcessor {
@@ -46,7 +47,7 @@ type redriver struct {
 
 func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) error {
 	var r relay[letter]
-	seen := map[place]bool{}
+	seen := map[place]letter{}
 	err := r.convert(ctx, records, func(stored kafka.Message) (letter, error) {
 		l, err := decodeLetter(stored)
 		if err != nil {
@@ -55,16 +56,16 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 		if err := d.checkGroup(ctx, l.group); err != nil {
 			return l, err
 		}
-		if seen[placeOf(l.message)] { // a BatchError could not tell the two apart
-			return l, ErrNotAttempted
+		if first, twice := seen[placeOf(l.message)]; twice {
+			return l, secondLetter(ctx, first, l)
 		}
-		seen[placeOf(l.message)] = true
+		seen[placeOf(l.message)] = l
 		return l, nil
 	})
 	if err != nil {
 		return err
 	}
-	if len(r.values) == 0 {
+	if r.withholds(ctx) {
 		return r.failed.Err()
 	}
 	msgs := make([]kafka.Message, len(r.values))
@@ -75,6 +76,18 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 	}
 	ctx = context.WithValue(ctx, lettersKey{}, letters)
 	return r.answer(d.processor.ProcessBatch(ctx, slices.Clone(msgs)), msgs)
+}
+
+// secondLetter says what becomes of a letter with the place of an earlier one in its call. A BatchError
+// could not tell the two apart, so it waits for a call of its own. Under Repeatable there is none.
+func secondLetter(ctx context.Context, first, second letter) error {
+	switch {
+	case !isRepeatable(ctx):
+		return ErrNotAttempted
+	case first.topicID == second.topicID && first.epoch == second.epoch && bytes.Equal(first.message.Value, second.message.Value):
+		return errNotWanted
+	}
+	return Permanent(fmt.Errorf("the batch has another message that was read at %v", placeOf(second.message)))
 }
 
 // checkGroup returns nil if the letters of group are to be passed on.

@@ -58,6 +58,12 @@ func (r *relay[T]) convert(ctx context.Context, msgs []kafka.Message, f func(kaf
 	return nil
 }
 
+// withholds reports whether nothing is to be passed on. Under Repeatable, a call that names a failed
+// message must write none: the rest come again, under the same id.
+func (r *relay[T]) withholds(ctx context.Context) bool {
+	return len(r.values) == 0 || r.failed.Err() != nil && isRepeatable(ctx)
+}
+
 // answer returns the adapter's result, given that of the processor behind it. shown is the
 // messages that were passed on, as that processor knows them.
 func (r *relay[T]) answer(err error, shown []kafka.Message) error {

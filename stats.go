@@ -82,7 +82,7 @@ type HeldPartition struct {
 	Offset    int64     `json:"offset"` // where it waits; -1 if it has no start position yet
 	Since     time.Time `json:"since"`
 	// Reason is "retrying", "no_handler", "slow_call", "dead_letters", "dead_letter_limit",
-	// "crash_search", "commit_failed", "fetch_failed" or "no_start".
+	// "crash_search", "commit_failed", "fetch_failed", "metadata" or "no_start".
 	Reason    string `json:"reason"`
 	LastError string `json:"last_error,omitempty"`
 }

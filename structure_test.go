@@ -39,8 +39,8 @@ func TestLayers(t *testing.T) {
 		"internal/quarantine": "math slices resume", // for the marker's type
 		"internal/cuts":       "cmp fmt slices time record resume",
 		"internal/flow":       "math bits slices sync time",
-		"internal/core":       "fmt maps slices time alarm buffer commit cuts flow offsets quarantine record resume retry sched source spans",
-		"worker": "bytes cmp context errors fmt maphash debug runtime slices sync atomic time errgroup " +
+		"internal/core":       "errors fmt maps slices time alarm buffer commit cuts flow offsets quarantine record resume retry sched source spans",
+		"worker": "bytes cmp context errors fmt maphash v2 debug runtime slices sync atomic time errgroup " +
 			"kafka-go buffer call core flow logs record source testhook",
 	} {
 		pkg, err := build.ImportDir(dir, 0)

@@ -66,6 +66,12 @@ func (c Config) faults() (f faults) {
 	if c.BatchBy < Mixed || c.BatchBy > PerPartition {
 		f.add("BatchBy is %d; want Mixed, PerTopic or PerPartition", int(c.BatchBy))
 	}
+	if c.Repeatable && c.Ordering == ByKey {
+		f.add("Repeatable is set with ByKey, whose batches are no ranges of offsets; want ByPartition or Unordered")
+	}
+	if c.Repeatable && c.CrashLimit > 0 {
+		f.add("Repeatable is set with CrashLimit, whose search splits batches; want one of them")
+	}
 	if c.MaxRetry < RetryForever {
 		f.add("MaxRetry is %d; want 0 or more, or RetryForever", c.MaxRetry)
 	}

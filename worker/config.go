@@ -9,6 +9,7 @@ package worker
 import (
 	"context"
 	"hash/maphash"
+	"math/rand/v2"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -86,5 +87,6 @@ func (cfg Config) decisions() core.Config {
 	c.RateLimited = cfg.RateLimiter != nil
 	c.CanGiveUp = cfg.ErrorHandler != nil || cfg.DeadLetter != nil || cfg.GaveUp != nil
 	c.Hash = func(key []byte) uint64 { return maphash.Bytes(seed, key) }
+	c.Random = rand.Uint64 // which the runtime seeds from the system's entropy
 	return c
 }

@@ -13,8 +13,11 @@ func (w *Worker) report(notice core.Notice) {
 		w.log.Warn("ignoring commit metadata; messages above the committed offset will be delivered",
 			"topic", n.Partition.Topic, "partition", n.Partition.ID, "offset", n.Offset, "reason", n.Why)
 	case core.MetadataLimited:
-		w.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, and CrashLimit needs 64 bytes, until offset.metadata.max.bytes is 4096 and the consumer restarts",
-			"limit", n.Limit)
+		w.log.Warn("the broker refuses the commit metadata; SkipFinished will store fewer ranges, CrashLimit needs 64 bytes, and Repeatable needs 128 and will run fewer batches at once, "+
+			"until offset.metadata.max.bytes is 4096 and the consumer restarts", "limit", n.Limit)
+	case core.CutsDropped:
+		w.log.Error("the log or its commit has been set back since batches were recorded; their offsets will be delivered under new ids",
+			"topic", n.Partition.Topic, "partition", n.Partition.ID)
 	case core.ShortBatch:
 		w.log.Warn("the buffer is full while a processor is idle, so batches go before they are full; raise BufferLen or BufferBytes for larger ones",
 			"batch", n.Size, "chunk_size", w.cfg.ChunkSize, "buffer_len", w.cfg.BufferLen, "buffered_bytes", n.BufferedBytes)

@@ -80,8 +80,9 @@ type Skip struct {
 
 // An Admission is what Admit has done.
 type Admission struct {
-	Partitions []*Partition // whose inbox has shrunk, or whose offer has changed; one may be listed twice
-	Skips      []Skip
+	Partitions  []*Partition // whose inbox has shrunk, or whose offer has changed; one may be listed twice
+	Skips       []Skip
+	Truncations []Truncation
 }
 
 // Admit moves messages from the inboxes to the lanes: a batch's worth for each partition in turn,
@@ -89,6 +90,7 @@ type Admission struct {
 func (b *Buffer) Admit(now time.Time, done *Admission) {
 	done.Partitions = done.Partitions[:0]
 	done.Skips = done.Skips[:0]
+	done.Truncations = done.Truncations[:0]
 	b.admitClass(now, &b.healthy, done)
 	b.admitClass(now, &b.degraded, done)
 	if b.cfg.PerPartition {
@@ -108,6 +110,16 @@ func (b *Buffer) admitClass(now time.Time, c *class, done *Admission) {
 	for turn := c.line.Front(); turn != nil && b.roomIn(c) > 0; {
 		p := turn.Value.(*Partition)
 		next := turn.Next()
+		if p.Replaying() {
+			b.admitRanges(now, p, done)
+			b.recount(p)
+			done.Partitions = append(done.Partitions, p)
+			if len(p.inbox) == 0 {
+				b.inboxEmptied(p)
+				turn = next
+				continue
+			}
+		}
 		wanted := b.nextSlice(p)
 		quota := min(wanted, b.roomIn(c))
 		if quota <= 0 {
@@ -135,6 +147,9 @@ func (b *Buffer) admitClass(now time.Time, c *class, done *Admission) {
 
 // nextSlice returns how many messages p may have admitted in one turn.
 func (b *Buffer) nextSlice(p *Partition) int {
+	if p.Replaying() {
+		return 0
+	}
 	share := max(b.cfg.ChunkSize, b.cfg.BufferLen/b.inboxes)
 	if b.cfg.ByPartition { // more would only take the room of a partition that can run
 		share = b.cfg.ChunkSize

@@ -83,6 +83,7 @@ type Partition struct {
 	inboxed int           // messages in it
 	turn    *list.Element // among those that wait for admission
 	settled spans.Set     // what an earlier owner has done, which is not admitted
+	ranges  []Range       // that it has yet to cut or skip
 	lanes   *lanes
 	counted int   // its part of class.admitted
 	cutEnd  int64 // the end of the highest message that has been cut
@@ -228,6 +229,11 @@ func (p *Partition) Offer() (accumulator.Load, time.Time) {
 	offer := p.lanes.Peek()
 	flushAt, _ := p.lanes.Deadline()
 	switch {
+	case p.Replaying():
+		offer.Full = offer.Count > 0 && p.hasBatch()
+		if offer.Full {
+			return offer, flushAt
+		}
 	case !p.fill.lean || p.number == 0:
 		return offer, flushAt
 	case offer.Full || p.fill.state == fetched:

@@ -71,6 +71,9 @@ func (b *Buffer) estimate(p *Partition) estimate {
 
 // missing returns how many more offsets p is likely to need for so many whole batches.
 func (b *Buffer) missing(p *Partition, batches int) int64 {
+	if p.Replaying() {
+		return p.ranges[0].To - p.next
+	}
 	e := b.estimate(p)
 	have := p.lanes.Total()
 	messages := float64(batches*b.cfg.ChunkSize - have.Count)

@@ -49,12 +49,20 @@ func (b *Buffer) SetEnd(p *Partition, end source.End) {
 }
 
 // hasBatch reports whether a whole batch is admitted, whether or not its lane is free.
-func (p *Partition) hasBatch() bool { return p.lanes.Total().Full }
+func (p *Partition) hasBatch() bool {
+	if p.Replaying() {
+		return p.Waiting() > 0 && p.rangeAdmitted() && !p.ranges[0].Finished
+	}
+	return p.lanes.Total().Full
+}
 
 // readable returns the end of what is known to be there to fetch.
 func (p *Partition) readable() int64 { return min(p.fill.end, p.stopAt) }
 
 func (p *Partition) due(now time.Time) bool {
+	if p.Replaying() {
+		return false
+	}
 	return !p.fill.dueAt.IsZero() && !now.Before(p.fill.dueAt) || p.fill.end >= p.stopAt
 }
 
@@ -144,7 +152,7 @@ func (b *Buffer) nextFillState(now time.Time, p *Partition) fillState {
 // ripe reports whether p's next batch should be fetched. A degraded partition may keep its memory
 // for a long time, so it gets only what leaves a quarter of the buffer free, or all of an empty one.
 func (b *Buffer) ripe(now time.Time, p *Partition) bool {
-	if !p.due(now) && p.next+b.missing(p, 1) > p.readable() {
+	if !p.due(now) && !p.Replaying() && p.next+b.missing(p, 1) > p.readable() {
 		return false
 	}
 	if !p.status.Degraded || b.bytes == p.bytes && p.lanes.parts == 0 {

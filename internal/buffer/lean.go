@@ -11,7 +11,8 @@ import (
 // Normally every partition gathers its next batch in the buffer, and a buffer that is full of partial
 // batches sends them short. In lean mode a partial batch waits in Kafka instead. The log's end says
 // when it is full or due, and only then is it given memory and fetched: that is a fill (fill.go).
-// So BufferBytes limits how many batches there are at once, and not how large they are.
+// So BufferBytes limits how many batches there are at once, and not how large they are. The ranges of
+// an earlier owner cannot go short at all, so they are fetched in the same way whatever their size.
 //
 // This file says when the mode begins and ends.
 type lean struct {
@@ -54,7 +55,7 @@ func (b *Buffer) Deadline() time.Time { return b.lean.nextTick }
 // reviewFills moves the partitions on that have changed, and at each tick all of them.
 func (b *Buffer) reviewFills(now time.Time, done *Admission) {
 	l := &b.lean
-	if !l.on && b.currentTier() < b.ceiling(false, false) {
+	if !l.on && !b.sawLarge && b.currentTier() < b.ceiling(true, false) {
 		l.nextTick = time.Time{}
 		return
 	}
@@ -77,9 +78,12 @@ func (b *Buffer) reviewFills(now time.Time, done *Admission) {
 
 // chooseMode begins lean mode when less than half of a full buffer is batches that can run. It
 // ends the mode when the partial batches would have fitted in half of it, for two flush intervals.
+// Ranges keep the mode on from the first sign of a shortage, which may be of the room for large blocks.
 func (b *Buffer) chooseMode(now time.Time, done *Admission) {
 	var runnable, partial int
+	replaying := false
 	for _, p := range b.partitions {
+		replaying = replaying || p.Replaying()
 		if p.runnable() {
 			runnable += p.bytes
 		}
@@ -89,14 +93,15 @@ func (b *Buffer) chooseMode(now time.Time, done *Admission) {
 		partial = min(partial, b.cfg.BufferBytes)
 	}
 	half := b.cfg.BufferBytes / 2
-	on := runnable < half
+	full := b.currentTier() >= b.ceiling(false, false)
+	on := full && runnable < half
 	if partial >= half || !b.lean.on {
 		b.lean.crowdedAt = now
 	}
 	if b.lean.on {
 		on = now.Sub(b.lean.crowdedAt) < 2*b.cfg.FlushInterval
 	}
-	b.setMode(on && b.hasLargeBatches(), done)
+	b.setMode(on && b.hasLargeBatches() || replaying, done)
 }
 
 // runnable reports whether p's memory is of batches that will soon free it.

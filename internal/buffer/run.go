@@ -31,6 +31,9 @@ func (r Run) First() int64 { return r.block.Offset(r.from) }
 // Last returns the offset of the last record.
 func (r Run) Last() int64 { return r.block.Offset(r.to - 1) }
 
+// Epoch returns that of the leader that wrote the records.
+func (r Run) Epoch() int32 { return r.block.LeaderEpoch }
+
 // Cover returns the offsets of the records, with the gaps beside them. The covers of a partition's
 // runs tile its log, so nothing ever has to compute "the last offset + 1".
 func (r Run) Cover() spans.Span { return r.block.Cover(r.from, r.to) }

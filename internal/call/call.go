@@ -20,10 +20,17 @@ type Context struct {
 	Pushes   Pushes
 
 	shared atomic.Pointer[sync.Map]
+	calls  atomic.Int64
 }
 
 // Begin starts another call for the batch.
-func (c *Context) Begin() { c.shared.Store(nil) }
+func (c *Context) Begin() {
+	c.shared.Store(nil)
+	c.calls.Add(1)
+}
+
+// Calls returns how many calls of the batch have begun.
+func (c *Context) Calls() int64 { return c.calls.Load() }
 
 // Shared returns a map that lasts for one call, or nil if ctx is not of one. The module kqpg uses
 // it, and may be older than this one, so keep its signature.
@@ -38,7 +45,9 @@ func Shared(ctx context.Context) *sync.Map {
 
 // Within returns a context of the same batch that has pushes of its own.
 func (c *Context) Within(parent context.Context) *Context {
-	return &Context{Context: parent, Batch: c.Batch, Group: c.Group, Ordering: c.Ordering, Log: c.Log}
+	within := &Context{Context: parent, Batch: c.Batch, Group: c.Group, Ordering: c.Ordering, Log: c.Log}
+	within.calls.Store(c.Calls())
+	return within
 }
 
 type key struct{}

@@ -27,6 +27,7 @@ type Config struct {
 	Interval      time.Duration // the least time between commits that are not urgent
 	Window        int           // the most batches that are dispatched and not committed
 	MetadataLimit int           // until the broker shows that its own is lower
+	PaceBarriers  bool          // barriers are frequent, so they wait for Interval too
 }
 
 // A Committer makes the commits of one worker. It is not safe for concurrent use.
@@ -186,9 +187,9 @@ func (c *Committer) Due(now time.Time, urgent, skipDraining bool) (due []*Partit
 
 func (c *Committer) interval(urgent bool) time.Duration {
 	switch {
-	case urgent, c.barriers > 0:
+	case urgent, c.barriers > 0 && !c.cfg.PaceBarriers:
 		return 0
-	case c.cfg.CommitAtOnce, c.HalfFull():
+	case c.cfg.CommitAtOnce, c.HalfFull(), c.barriers > 0:
 		return c.cfg.Interval
 	}
 	return max(c.cfg.Interval, lazyInterval)
@@ -206,6 +207,11 @@ func (c *Committer) Sent(now time.Time, p *Partition, pos source.Position) (news
 	p.changed = false
 	p.inFlight = true
 	return news
+}
+
+// InFlight reports whether a commit is unanswered that has a chosen partition, of any ownership.
+func (c *Committer) InFlight(chosen func(record.Partition) bool) bool {
+	return slices.ContainsFunc(c.inFlight, func(e entry) bool { return chosen(e.partition.id) })
 }
 
 // Answered takes the broker's result for each position in flight. It returns the partitions that

@@ -20,6 +20,7 @@ type batchState int
 const (
 	waitingToRetry  batchState = iota // for its time, and a processor
 	awaitingBackoff                   // for the length of its pause
+	awaitingRecord                    // under Repeatable: for the commit that records its range, and its first processor
 	awaitingRate                      // for the user's rate limiter
 	awaitingCommit                    // for the commit that blames its call: see crash.go
 	calling                           // for the processor's answer
@@ -34,6 +35,7 @@ type Batch struct {
 	Started time.Time
 	Extents buffer.Extents // one for each part
 	Size    int
+	Range   *Range // nil without Repeatable
 
 	parts   []part
 	offsets *offsets.Batch
@@ -188,10 +190,18 @@ func (c *Core) itemize(b *Batch) {
 		for m := range buffer.Singles(b.parts[i].Runs) {
 			b.step.messages = append(b.step.messages, len(b.messages))
 			b.messages = append(b.messages, message{m, i})
-			lanes = append(lanes, retry.Message{Partition: i, Lane: c.buffer.Lane(m)})
+			lanes = append(lanes, retry.Message{Partition: i, Lane: c.laneInBatch(m)})
 		}
 	}
 	b.retry = retry.New(&c.cfg.Policy, lanes)
+}
+
+// laneInBatch is 0 under Repeatable, where a call writes all of its messages or none.
+func (c *Core) laneInBatch(m buffer.Run) uint64 {
+	if c.cfg.Repeatable {
+		return 0
+	}
+	return c.buffer.Lane(m)
 }
 
 // proceed moves b on from a step that is over.

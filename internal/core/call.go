@@ -81,6 +81,9 @@ func (c *Core) call(now time.Time, b *Batch) {
 	if b.retry != nil && b.retry.Begin() {
 		c.totals.Retries++
 	}
+	if b.Range != nil {
+		b.cutOf().Called = true
+	}
 	b.calls++
 	c.ready.Calls = append(c.ready.Calls, Call{b, b.callRuns(), b.calls})
 }

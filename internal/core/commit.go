@@ -36,6 +36,7 @@ func (c *Core) Committed(now time.Time, results []source.CommitResult) {
 	}
 	if lowered := c.commits.MetadataLimit(); lowered < limit {
 		c.notify(MetadataLimited{lowered})
+		c.fitCuts(now)
 	}
 }
 
@@ -49,7 +50,13 @@ func (c *Core) commitBeforeDelivery(p *partition) {
 // metadata writes the sections of a commit at an offset. A new section is added here and in
 // readMetadata, and its codec goes into package resume.
 func (c *Core) metadata(p *partition, offset int64) string {
+	if p.refusal != nil {
+		return p.refusal.metadata
+	}
 	var sections []commit.Section
+	if p.cuts != nil {
+		sections = append(sections, commit.Section{Required: true, Encode: func(int) string { return p.cuts.Encode(offset) }})
+	}
 	if p.crashes != nil {
 		sections = append(sections, commit.Section{Encode: func(room int) string {
 			return p.crashes.Marker().EncodeWithin(p.id.Topic, p.id.ID, room)
@@ -64,7 +71,10 @@ func (c *Core) metadata(p *partition, offset int64) string {
 }
 
 // readMetadata takes in the sections with which a partition starts, in the order in which they are written.
-func (c *Core) readMetadata(p *partition, start source.Start) {
+func (c *Core) readMetadata(now time.Time, p *partition, start source.Start) {
+	if c.inheritCuts(now, p, start) {
+		return
+	}
 	marker, ranges := resume.CutMarker(p.id.Topic, p.id.ID, start.Metadata)
 	if p.crashes != nil {
 		c.inheritCrashes(p, marker, start)

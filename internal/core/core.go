@@ -2,12 +2,12 @@
 // clock, lock or logger, so the same events always give the same effects.
 //
 // It has two state machines, for a partition and for a batch. The policies that they consult are
-// packages of their own: offsets, commit, buffer, sched, retry, quarantine and resume. Read:
+// packages of their own: offsets, commit, buffer, sched, retry, quarantine, cuts and resume. Read:
 //
 //   - settle.go, the only file that acknowledges or skips offsets, and so decides what is committed
 //   - partition.go and batch.go, the state machines
 //   - dispatch.go and call.go, how a batch begins and gets its calls
-//   - commit.go, drain.go, operate.go (pauses and seeks), crash.go (CrashLimit) and watch.go
+//   - commit.go, drain.go, operate.go (pauses and seeks), crash.go (CrashLimit), repeatable.go and watch.go
 //
 // The caller reports an event through a method of Core, and then takes a turn: Begin, then
 // NextRequest until that has none, and then Finish, whose effects it performs. It takes another turn
@@ -37,8 +37,10 @@ type Config struct {
 	// processor and a window of one.
 	CommitAtOnce, Clamped bool
 	SkipFinished          bool
-	Order                 resume.Order
-	Scope                 sched.Scope
+	// Repeatable goes with PerPartition and Policy.Whole, and without SkipFinished, ByKey and CrashLimit.
+	Repeatable bool
+	Order      resume.Order
+	Scope      sched.Scope
 
 	ChunkSize, ChunkBytes  int
 	BufferLen, BufferBytes int
@@ -58,7 +60,20 @@ type Config struct {
 	AwaitEnd    bool
 	RateLimited bool // each call needs a RateWait first
 
-	Hash func(key []byte) uint64 // gives a key its lane
+	Hash   func(key []byte) uint64 // gives a key its lane
+	Random func() uint64           // gives an ownership the number that its ids begin with
+}
+
+// ahead returns how many batches are cut ahead for each processor. Three cover two commits that
+// each take as long as a call: the one in flight, and their own.
+func (cfg *Config) ahead() int {
+	switch {
+	case !cfg.Repeatable:
+		return 0
+	case cfg.CommitInterval > 0:
+		return max(3, cfg.Window/cfg.Processors)
+	}
+	return 3
 }
 
 // A Core is the state of one worker. It is not safe for concurrent use.
@@ -95,10 +110,11 @@ func New(cfg Config) *Core {
 	c.calls.hung = map[record.Partition]int{}
 	c.commits = commit.New(commit.Config{
 		CommitAtOnce: cfg.CommitAtOnce, Interval: cfg.CommitInterval, Window: cfg.Window, MetadataLimit: resume.MaxLen,
+		PaceBarriers: cfg.Repeatable,
 	}, &c.alarm)
 	c.sched = sched.New(sched.Config{
 		Processors: cfg.Processors, Window: cfg.Window, ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes,
-		Scope: cfg.Scope, ByKey: cfg.Order == resume.ByKey,
+		Scope: cfg.Scope, ByKey: cfg.Order == resume.ByKey, Ahead: cfg.ahead(),
 	}, &c.alarm)
 	limits := buffer.Config{
 		ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes, BufferLen: cfg.BufferLen, BufferBytes: cfg.BufferBytes,

@@ -69,17 +69,6 @@ func (c *Core) inheritCrashes(p *partition, marker resume.CrashMarker, start sou
 	}
 }
 
-// markCleanEnd has the draining partitions committed with no crash, and reports whether any had yet to be.
-func (c *Core) markCleanEnd() (marked bool) {
-	for _, p := range c.partitions {
-		if p.state == draining && p.crashes.Drained() {
-			c.commits.MarkDirty(p.commit)
-			marked = true
-		}
-	}
-	return marked
-}
-
 // isolate has a new batch of an isolated partition wait, in the pieces that are to be tried. It is
 // set aside, so that the commit follows each piece.
 func (c *Core) isolate(now time.Time, b *Batch) {

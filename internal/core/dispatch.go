@@ -15,7 +15,7 @@ import (
 // The dispatcher hands out the processors. Every step that needs one starts here, whether it is a
 // first call, a retry or a giving up.
 type dispatcher struct {
-	waiting   []*Batch                 // those that are waitingToRetry
+	waiting   []*Batch                 // those that are waitingToRetry or awaitingRecord
 	busy      int                      // processors in use
 	cancelled int                      // of those, by cancelled steps
 	hung      map[record.Partition]int // steps that are overdue or cancelled, also of earlier ownerships
@@ -94,6 +94,9 @@ func (c *Core) endDispatch() {
 func (c *Core) NextRequest(now time.Time) (Request, bool) {
 	for !c.calls.denied {
 		c.admit(now)
+		if c.cfg.Repeatable && c.cutAhead(now) {
+			continue
+		}
 		if c.calls.busy >= c.cfg.Processors {
 			break
 		}
@@ -154,6 +157,9 @@ func (c *Core) admit(now time.Time) {
 	for _, s := range done.Skips {
 		c.skip(s)
 	}
+	for _, t := range done.Truncations {
+		c.dropTruncated(t)
+	}
 	for _, p := range done.Partitions {
 		c.invalidate(c.byID[p.ID()])
 	}
@@ -167,7 +173,7 @@ func (c *Core) choose(now time.Time) choice {
 	mayProbe := c.mayProbe()
 	var best choice
 	for _, b := range c.calls.waiting {
-		if !c.alarm.Due(now, b.retryAt) || b.calls == 0 && c.operator.paused {
+		if !c.alarm.Due(now, b.retryAt) || b.calls == 0 && c.operator.paused || b.unrecorded() {
 			continue
 		}
 		if b.retry.GivingUp() {
@@ -181,7 +187,7 @@ func (c *Core) choose(now time.Time) choice {
 			best = choice{partition: p, batch: b}
 		}
 	}
-	if c.operator.paused || !mayProbe {
+	if c.operator.paused || !mayProbe || c.cfg.Repeatable {
 		return best
 	}
 	fresh, why := c.sched.Next(conditions)
@@ -196,6 +202,7 @@ func (c *Core) conditions(now time.Time) *sched.Conditions {
 	*conditions = sched.Conditions{
 		Now:       now,
 		Width:     c.width(),
+		AllBusy:   c.calls.busy >= c.width(),
 		FreeSlots: c.cfg.Window - c.commits.WindowUsed(),
 		DrainOpen: !c.drain.shut && c.hasTime(now),
 	}
@@ -226,9 +233,12 @@ func (c *Core) mayProbe() bool {
 func (c *Core) cut(now time.Time, next choice) *Batch {
 	b := &Batch{Started: now}
 	seed := next.partition
-	if next.why == sched.Full && seed.state == consuming && !seed.crashes.Isolated() {
+	switch {
+	case seed.buffer.Replaying():
+		c.cutInherited(b, seed)
+	case next.why == sched.Full && seed.state == consuming && !seed.crashes.Isolated():
 		b.add(seed, c.buffer.Cut(now, seed.buffer))
-	} else {
+	default:
 		c.cutOldest(b, next)
 	}
 	c.warnOfSize(b, next.why)

@@ -21,6 +21,8 @@ type drain struct {
 	cancelled        int // batches that were running at the cutoff
 	// shut says that the draining partitions get no more calls, because those would have to wait.
 	shut       bool
+	rebalance  bool          // the group is waiting
+	lastCalls  bool          // there is no time for the batches that were cut ahead
 	rateWaited time.Duration // the time that it has given the rate limiter
 }
 
@@ -74,6 +76,8 @@ func (c *Core) Revoke(now time.Time, ids []record.Partition) {
 	}
 	cutoff := now.Add(c.cfg.DrainTimeout)
 	c.beginDrain(now, partitions, cutoff, cutoff.Add(c.cfg.CommitGrace))
+	c.drain.rebalance = true
+	c.drain.lastCalls = true
 }
 
 func (c *Core) beginDrain(now time.Time, partitions []*partition, cutoff, deadline time.Time) {
@@ -141,6 +145,7 @@ func (c *Core) steerDrain(now time.Time) {
 			c.notify(DrainTimedOut{n})
 		}
 	}
+	d.lastCalls = d.lastCalls || !c.hasTime(now)
 	waiter := c.calls.rateLimited
 	held := c.calls.limits.Halted || !c.calls.limits.HoldUntil.IsZero()
 	if held || waiter != nil && !now.Before(d.patienceEnds(waiter)) {
@@ -159,6 +164,7 @@ func (c *Core) pruneIdle() {
 			continue
 		}
 		c.update(b, func() {
+			c.itemize(b)
 			c.prune(b)
 			if b.retry.Done() {
 				c.dequeue(b)
@@ -209,6 +215,8 @@ func (c *Core) wouldWait(b *Batch) bool {
 	switch {
 	case b.retry.Pause() > 0, b.step.cancelled, c.drain.timedOut:
 		return true
+	case b.state == awaitingRecord && (c.drain.lastCalls || b.unrecorded() && b.has((*partition).commitFailing)):
+		return true
 	case c.drain.shut && !b.retry.GivingUp():
 		return true
 	}
@@ -247,9 +255,29 @@ func (c *Core) finishDrain(now time.Time) {
 		c.alarm.Set(now)
 	}
 	done := !working && !committing
-	if done || !d.deadline.IsZero() && c.alarm.Due(now, d.deadline) {
+	late := !d.deadline.IsZero() && c.alarm.Due(now, d.deadline)
+	if (done || late) && !c.awaitsAnswer() {
 		c.release(false, func(p *partition) bool { return !p.commit.Idle() })
 	}
+}
+
+// awaitsAnswer reports whether a commit that is on its way could erase the cuts of a partition's next owner.
+// If it gets no answer, the session is lost instead.
+func (c *Core) awaitsAnswer() bool {
+	leaving := func(id record.Partition) bool { return c.byID[id] != nil && c.byID[id].state == draining }
+	return c.cfg.Repeatable && c.drain.rebalance && c.commits.InFlight(leaving)
+}
+
+// markCleanEnd has the draining partitions committed with no crash, and with no cut that nobody
+// has called. It reports whether any had yet to be.
+func (c *Core) markCleanEnd() (marked bool) {
+	for _, p := range c.partitions {
+		if p.state == draining && (p.crashes.Drained() || p.dropUncalled()) {
+			c.commits.MarkDirty(p.commit)
+			marked = true
+		}
+	}
+	return marked
 }
 
 // drainMayRun reports whether a message that waits for a processor or a slot may yet get one, from

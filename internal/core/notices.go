@@ -20,6 +20,8 @@ type (
 	}
 	// MetadataLimited says that the broker has refused a commit's metadata, which is now kept to Limit bytes.
 	MetadataLimited struct{ Limit int }
+	// CutsDropped says that a partition's log no longer has the messages of some recorded cuts.
+	CutsDropped struct{ Partition record.Partition }
 	// ShortBatch is the first batch that a bound of the buffer has cut before its time.
 	ShortBatch struct{ Size, BufferedBytes int }
 	// OversizedBatch is the first batch of one partition that is larger than the whole buffer.
@@ -52,6 +54,7 @@ type (
 
 func (IgnoredMetadata) notice() {}
 func (MetadataLimited) notice() {}
+func (CutsDropped) notice()     {}
 func (ShortBatch) notice()      {}
 func (OversizedBatch) notice()  {}
 func (Stalled) notice()         {}

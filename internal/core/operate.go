@@ -101,7 +101,7 @@ func (c *Core) Seek(now time.Time, id record.Partition, offset int64, direction 
 	if p == nil || p.state != consuming {
 		return nil
 	}
-	if !p.seeking && p.barrier.Passed() && p.needsNoSeek(offset, direction) {
+	if !p.seeking && p.refusal == nil && p.barrier.Passed() && p.needsNoSeek(offset, direction) {
 		s := &Seek{SeekResult: SeekResult{Stored: true, Offset: p.commit.Committed()}, partition: p}
 		c.ready.Sought = append(c.ready.Sought, s)
 		return s
@@ -119,7 +119,7 @@ func (p *partition) needsNoSeek(offset int64, direction Direction) bool {
 	if direction == Forwards {
 		return offset <= p.commit.Committed()
 	}
-	skipsSome := p.finished != nil && !p.finished.Empty()
+	skipsSome := p.finished != nil && !p.finished.Empty() || p.cuts != nil && p.cuts.EndsAfter(offset)
 	undelivered := max(p.buffer.CutEnd(), p.offsets.NextToDispatch())
 	return direction == Backwards && offset >= undelivered && !skipsSome
 }
@@ -178,8 +178,13 @@ func (c *Core) move(now time.Time, s *Seek) {
 	if !wrongWay {
 		pos = source.Position{Partition: p.id, TopicID: pos.TopicID, Offset: s.Offset, Epoch: record.NoEpoch}
 	}
+	// What a seek goes back for is written again, under new ids.
+	keepCuts := int64(buffer.NoEnd)
+	if s.direction == Backwards || pos.Offset < watermark {
+		keepCuts = s.Offset
+	}
 	s.Offset = pos.Offset
-	s.partition = c.replace(now, p, pos)
+	s.partition = c.replace(now, p, pos, keepCuts)
 	s.moved = true
 	if p.crashes.Suspected() && p.buffer.CutEnd() == 0 { // a program that seeks at each start must still count its crashes
 		s.partition.crashes = p.crashes.Moved(c.progress(s.partition))

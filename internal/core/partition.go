@@ -7,6 +7,7 @@ import (
 
 	"github.com/kqbatch/kqbatch/internal/buffer"
 	"github.com/kqbatch/kqbatch/internal/commit"
+	"github.com/kqbatch/kqbatch/internal/cuts"
 	"github.com/kqbatch/kqbatch/internal/offsets"
 	"github.com/kqbatch/kqbatch/internal/quarantine"
 	"github.com/kqbatch/kqbatch/internal/record"
@@ -37,6 +38,8 @@ type partition struct {
 	sched    *sched.Partition
 	crashes  *quarantine.Partition // nil without CrashLimit
 	finished *resume.Finished      // nil without SkipFinished
+	cuts     *cuts.Partition       // nil without Repeatable
+	refusal  *refusal              // nil unless its metadata holds it
 
 	barrier   commit.Barrier // nothing more is admitted until it is passed
 	paused    bool           // by PauseTopic
@@ -46,7 +49,7 @@ type partition struct {
 }
 
 // stopped reports whether no call may start with a message of p.
-func (p *partition) stopped() bool { return p.paused || p.seeking }
+func (p *partition) stopped() bool { return p.paused || p.seeking || p.refusal != nil }
 
 // degraded reports whether p may keep what it is given for a long time.
 func (c *Core) degraded(p *partition) bool {
@@ -62,7 +65,7 @@ func byID(a, b *partition) int { return a.id.Compare(b.id) }
 func (c *Core) Open(now time.Time, start source.Start) {
 	c.sched.ExpectFetches(now)
 	p := c.open(start.Position, c.commits.Open(now, start))
-	c.readMetadata(p, start)
+	c.readMetadata(now, p, start)
 }
 
 func (c *Core) open(pos source.Position, commits *commit.Partition) *partition {
@@ -74,6 +77,9 @@ func (c *Core) open(pos source.Position, commits *commit.Partition) *partition {
 	p.sched = c.sched.Open(id)
 	if c.cfg.SkipFinished {
 		p.finished = resume.NewFinished(id, c.cfg.Order)
+	}
+	if c.cfg.Repeatable {
+		p.cuts = cuts.Open(id, pos.TopicID, c.cfg.Random())
 	}
 	if c.cfg.CrashLimit > 0 {
 		p.crashes = quarantine.Open(c.searchConfig(), resume.CrashMarker{}, c.progress(p), -1)
@@ -129,17 +135,20 @@ func (c *Core) LogEnds(ends []source.End) {
 // not settled of the part that is left must still be read.
 func (c *Core) restart(now time.Time, p *partition, pos source.Position) {
 	c.collectReleased()
+	intact := pos.Offset
 	if watermark := p.offsets.Watermark(); watermark < pos.Offset {
 		pos.Offset = watermark
 		pos.Epoch = p.buffer.Epochs().Before(watermark)
 	}
-	c.replace(now, p, pos)
+	c.replace(now, p, pos, intact)
 }
 
 // replace ends p, whose checkpoints would undo the move, and returns its successor at a position.
-func (c *Core) replace(now time.Time, p *partition, pos source.Position) *partition {
+// That keeps the cuts up to keepCuts.
+func (c *Core) replace(now time.Time, p *partition, pos source.Position, keepCuts int64) *partition {
 	c.end(p)
 	successor := c.open(pos, c.commits.Reopen(now, p.commit, pos))
+	c.takeOverCuts(successor, p, keepCuts)
 	c.commitBeforeDelivery(successor)
 	return successor
 }
@@ -180,7 +189,7 @@ func (c *Core) refresh() {
 		}
 		degraded := c.degraded(p)
 		c.buffer.SetStatus(p.buffer, buffer.Status{Degraded: degraded, Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
-		c.sched.Update(p.sched, p.status(degraded))
+		c.sched.Update(p.sched, c.status(p, degraded))
 		if !degraded {
 			c.announceMoving(p)
 		}
@@ -188,8 +197,11 @@ func (c *Core) refresh() {
 	c.stale = emptied(c.stale)
 }
 
-func (p *partition) status(degraded bool) sched.Status {
+func (c *Core) status(p *partition, degraded bool) sched.Status {
 	offer, flushAt := p.buffer.Offer()
+	if c.outOfRoom(p) {
+		offer.Count = 0
+	}
 	return sched.Status{
 		Count: offer.Count, Bytes: offer.Bytes, Full: offer.Full, FlushAt: flushAt,
 

@@ -17,6 +17,7 @@ import (
 //     call has written, and those that a dead-letter function or an error handler has taken.
 //   - A step that we have cancelled settles nothing, whatever its result is.
 //   - skip gives it stretches of the log that have no message, or that an earlier owner has settled.
+//     Only ack tells the next owner of those, in the metadata.
 //
 // Other files open partitions, and call SetAside, which changes only which partitions wait for a batch.
 
@@ -58,6 +59,9 @@ func (c *Core) track(b *Batch) {
 // Returned takes the result of a Call.
 func (c *Core) Returned(now time.Time, b *Batch, res Result) {
 	c.releasePermit(b, b.sinkOutcome(now, res))
+	if c.cfg.Repeatable {
+		res = res.allOrNothing()
+	}
 	c.update(b, func() {
 		switch {
 		case res.Outcome == NotCalled:
@@ -120,9 +124,22 @@ func (c *Core) ack(b *Batch) {
 			p.finished.Add(c.scratch)
 			c.commits.MarkDirty(p.commit)
 		}
-		c.totals.Messages += int64(buffer.Count(part.settled))
+		settled := buffer.Count(part.settled)
+		if b.Range != nil {
+			c.finishCut(b, settled)
+		}
+		c.totals.Messages += int64(settled)
 		c.buffer.Release(&part.Part, part.settled)
 		part.settled = nil
+	}
+}
+
+// finishCut has a range recorded as finished, once the last of its messages is settled.
+func (c *Core) finishCut(b *Batch, settled int) {
+	b.Range.unsettled -= settled
+	if p := b.parts[0].partition; b.Range.unsettled == 0 && p.state != ended {
+		b.cutOf().Finished = true
+		c.commits.MarkDirty(p.commit)
 	}
 }
 

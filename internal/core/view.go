@@ -59,6 +59,7 @@ const (
 	OverLimit    Cause = "dead_letter_limit"
 	CommitFailed Cause = "commit_failed"
 	CrashSearch  Cause = "crash_search"
+	Metadata     Cause = "metadata"
 )
 
 // View changes nothing.
@@ -138,6 +139,9 @@ func (c *Core) eachHeld(now time.Time, yield func(*partition, Held)) {
 		}
 	}
 	for _, p := range c.partitions {
+		if r := p.refusal; r != nil {
+			yield(p, Held{p.id, p.commit.Committed(), r.Since, Metadata, r.Err})
+		}
 		if fault := p.commit.Fault(); fault.Err != nil {
 			yield(p, Held{p.id, p.commit.Committed(), fault.Since, CommitFailed, fault.Err})
 		}

@@ -108,10 +108,11 @@ func (b *Batch) worked(now time.Time) time.Duration {
 	return alarm.Earliest(b.age.excusedSince, now).Sub(b.Started) - b.age.excused
 }
 
-// excuseWaiting stops the clocks of the batches that only a pause or the rate limiter keeps from their calls.
+// excuseWaiting stops the clocks of the batches that only a pause or the rate limiter keeps from
+// their calls, and of those that were cut ahead.
 func (c *Core) excuseWaiting(now time.Time) {
 	for _, b := range c.calls.waiting {
 		behindLimiter := c.calls.rateLimited != nil && !now.Before(b.retryAt)
-		b.age.excuse(now, behindLimiter || b.claimant() == nil)
+		b.age.excuse(now, behindLimiter || b.claimant() == nil || b.state == awaitingRecord)
 	}
 }

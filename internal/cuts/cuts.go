@@ -125,6 +125,14 @@ func (p *Partition) CalledUpTo() int64 {
 	return 0
 }
 
+// HasUncalled reports whether there are cuts after CalledUpTo.
+func (p *Partition) HasUncalled() bool { return len(p.open) > 0 && !p.open[len(p.open)-1].Called }
+
+// EndsAfter reports whether any open cut does so.
+func (p *Partition) EndsAfter(offset int64) bool {
+	return len(p.open) > 0 && p.open[len(p.open)-1].To > offset
+}
+
 // Encode forgets the cuts that a commit of base passes, and returns the section with the others.
 func (p *Partition) Encode(base int64) string {
 	for len(p.open) > 0 && p.open[0].To <= base {

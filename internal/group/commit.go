@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"time"
 
@@ -151,8 +152,13 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 	if _, named := names[record.TopicID{}]; named {
 		call.Request = commitByName{request}
 	}
+	if _, err := m.findCoordinator(ctx); err != nil { // so nothing is sent
+		return codes, err
+	}
 	m.history.sending(positions, m.client.ClusterID())
+	answered := false
 	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.OffsetCommitResponse) (ofGroup int16) {
+		answered = true
 		if r.Version > lastVersionByName {
 			m.history.takenByID(positions)
 		}
@@ -170,6 +176,10 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		}
 		return ofGroup
 	})
+	if !answered && m.cfg.FenceCommits {
+		m.unanswered.Store(true)
+		s.lose(fmt.Errorf("a commit got no answer, so Repeatable needs a new member id: %w", err))
+	}
 	return codes, err
 }
 

@@ -43,7 +43,10 @@ type Config struct {
 	SessionTimeout   time.Duration
 	RebalanceTimeout time.Duration
 	ReadMetadata     bool // fill in Start.LogEnd
-	Fetch            fetch.Config
+	// FenceCommits has a commit that gets no answer end the session, and retire the member id. Such a
+	// commit may land at any time and erase newer metadata, and Kafka refuses it only once its member is gone.
+	FenceCommits bool
+	Fetch        fetch.Config
 }
 
 // A Member implements source.Member. Join and Leave belong to one goroutine.
@@ -54,6 +57,8 @@ type Member struct {
 	log         *logs.Logger
 	coordinator atomic.Int32 // AnyBroker when it must be looked up
 	commitBytes atomic.Int32 // lowered when the broker refuses a commit for its size
+
+	unanswered atomic.Bool // under FenceCommits, id has sent such a commit
 
 	membership, commits, fetches *cluster.ConnPool
 
@@ -157,6 +162,9 @@ func (m *Member) Join(ctx context.Context) (source.Session, error) {
 }
 
 func (m *Member) join(ctx context.Context) (*session, error) {
+	if err := m.retireID(ctx); err != nil {
+		return nil, err
+	}
 	metadata, err := m.lookAtTopics(ctx, 100*time.Millisecond)
 	if err == nil {
 		err = m.survey(ctx, metadata, m.cfg.RebalanceTimeout)
@@ -168,6 +176,20 @@ func (m *Member) join(ctx context.Context) (*session, error) {
 		return m.joinServerSide(ctx, metadata)
 	}
 	return m.joinClassic(ctx, metadata)
+}
+
+// retireID gives up a member id whose commit got no answer. That of a classic static member is
+// fenced by the next join.
+func (m *Member) retireID(ctx context.Context) error {
+	if !m.unanswered.Load() {
+		return nil
+	}
+	if err := m.Leave(ctx); err != nil {
+		return err
+	}
+	m.id = ""
+	m.unanswered.Store(false)
+	return nil
 }
 
 // recordJoin records the result of an attempt to join, and names the setting behind a refusal.

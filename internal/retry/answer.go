@@ -78,6 +78,9 @@ func (b *Batch) Apply(a Answer, call Call) (written []int, err error) {
 		b.panics++
 		b.pause = b.panics
 		b.putBack(piece)
+	case b.policy.Whole && a.Each == nil && a.Ordinary():
+		b.pause = call.Number
+		b.putBack(piece)
 	case !b.bisects(a):
 		written = b.splitByOutcome(piece, call)
 	case b.bad == b.policy.MaxBad:

@@ -15,8 +15,8 @@ type Failure struct {
 
 func (it item) failure() Failure { return Failure{it.Message, it.Fault, it.index, it.calls} }
 
-// GivingUp reports whether the next step is to give up on messages.
-func (b *Batch) GivingUp() bool { return len(b.giveUp) > 0 }
+// GivingUp reports whether the next step is to give up on messages. A nil Batch has had no call.
+func (b *Batch) GivingUp() bool { return b != nil && len(b.giveUp) > 0 }
 
 // Failures yields the messages to give up on, in order.
 func (b *Batch) Failures(yield func(Failure) bool) {
@@ -40,7 +40,7 @@ func (b *Batch) Poison(err error, calls int) {
 
 // NeedsAllowance returns how many failures the dead-letter limit has yet to agree to.
 func (b *Batch) NeedsAllowance() int {
-	if b.allowed {
+	if !b.GivingUp() || b.allowed {
 		return 0
 	}
 	return len(b.giveUp)

@@ -15,6 +15,9 @@ type Policy struct {
 	// CanGiveUp says that something takes the messages that are given up on. Without that,
 	// they are retried for ever.
 	CanGiveUp bool
+	// Whole says that a call which fails as a whole may have written everything. Unless the failure is
+	// permanent, the same call is then made again, whatever MaxRetry is. MaxBad must be 0.
+	Whole bool
 	// TooManyBad turns a permanent error into the ordinary one for a batch that is past MaxBad.
 	TooManyBad func(error) error
 }

@@ -30,6 +30,9 @@ type Config struct {
 	ChunkSize, ChunkBytes int
 	Scope                 Scope
 	ByKey                 bool
+	// Ahead, if it is set, says that a batch is cut before it has a processor. A partition may have so
+	// many full ones waiting for each processor that it is using.
+	Ahead int
 }
 
 // A Status is what the scheduler must know of a partition.
@@ -63,8 +66,9 @@ func (s *Status) growing() bool { return !s.Draining && (s.Lagging || s.Inbox) }
 // Conditions are what a decision must know of the worker as a whole.
 type Conditions struct {
 	Now       time.Time
-	Width     int // the most calls that it could have now
-	FreeSlots int // of the window; -1 if that is one over
+	Width     int  // the most calls that it could have now
+	AllBusy   bool // it has that many
+	FreeSlots int  // of the window; -1 if that is one over
 	// DrainOpen says that a partition which is draining may begin a batch.
 	DrainOpen bool
 	// The buffer has no room in which a partial batch could grow: of a healthy partition, and of a degraded one.

@@ -52,6 +52,11 @@ func (s *Scheduler) MayCall(p *Partition, c *Conditions) bool {
 // mayBegin reports whether p may be in one more batch, the window aside.
 func (s *Scheduler) mayBegin(p *Partition, c *Conditions) bool {
 	switch {
+	case s.cutsAhead(p):
+		share := max(p.running, c.Width/max(s.withWork, 1), 1)
+		return p.active-p.running < s.cfg.Ahead*share
+	case s.cfg.Ahead > 0 && c.AllBusy: // a partial batch goes on growing
+		return false
 	case p.active >= s.maxActive(p):
 		return false
 	case p.failed > 0 && s.Down(c.Width):
@@ -60,6 +65,12 @@ func (s *Scheduler) mayBegin(p *Partition, c *Conditions) bool {
 		return false
 	}
 	return s.MayCall(p, c)
+}
+
+// cutsAhead reports whether p's next batch need not wait for a processor. With only one, it would overtake a retry.
+func (s *Scheduler) cutsAhead(p *Partition) bool {
+	status := &p.status
+	return s.cfg.Ahead > 0 && s.cfg.Processors > 1 && status.Full && !status.Draining && !status.Degraded && !p.failing
 }
 
 // maxActive returns the most batches that p may have at once. It is never above Processors, so
