@@ -94,6 +94,7 @@ type History struct {
 	written   map[Ref]time.Time
 	sums      map[Ref]uint32
 	settled   map[Ref]bool
+	inserted  map[string]bool // ids
 	changes   []Change
 	settledAt map[Partition]time.Time // the last time
 }

@@ -12,7 +12,7 @@ type message struct {
 	offset  int64
 	life    int
 	erased  bool     // by a change, at some time
-	skipped bool     // by a seek
+	skipped bool     // by a seek, retention or compaction
 	before  *message // in its lane
 	lane    *lane
 	settled int // times
@@ -35,7 +35,7 @@ type partition struct {
 	prefix       int        // log[:prefix] is settled
 	stored       int64
 	seed         int64 // what something else has stored; a consumer may renew it
-	erased       bool  // its commit was, at some time
+	erasures     int   // of its commit
 	lastSettle   time.Time
 	storedAt     int // the step at which stored was; 0 if never
 }
@@ -79,6 +79,7 @@ type replay struct {
 	holders    map[holding]*turn
 	sentAt     map[*Commit]int
 	written    map[Ref]time.Time
+	ids        ids
 	setBack    int // messages that late commits have uncommitted
 }
 
@@ -91,6 +92,7 @@ func (h *History) Check(rules Rules) Report {
 		rules:  rules, changes: h.changes, messages: make(map[Ref]*message, len(h.log)), partitions: map[Partition]*partition{},
 		turns: map[Generation]*turn{}, holders: map[holding]*turn{}, sentAt: map[*Commit]int{}, written: h.written,
 	}
+	r.ids = ids{map[string]Batch{}, map[*message][]string{}, map[*message]int{}}
 	r.load(h.log, h.changes)
 	for i, e := range h.events {
 		r.step, r.now = i+1, e.at
@@ -181,7 +183,7 @@ func (p *partition) worth(c *Commit) int64 {
 
 func (r *replay) erase(id Partition) {
 	p := r.partition(id)
-	p.erased = true
+	p.erasures++
 	p.stored = 0
 	p.storedAt = 0
 }
@@ -304,7 +306,7 @@ func (r *replay) began(call *Call) {
 			r.violate(Batches, "%v follows offset %d in a batch", ref, before)
 		}
 		highest[ref.Partition] = ref.Offset
-		if p := r.partition(ref.Partition); p.storedAt == 0 && !p.erased && !r.rules.Shared {
+		if p := r.partition(ref.Partition); p.storedAt == 0 && p.erasures == 0 && !r.rules.Shared {
 			r.violate(Pinned, "%v was delivered before its partition had a commit", ref)
 		}
 		if t := r.holders[holding{call.consumer, ref.Partition}]; t != nil && t.begun[ref.Partition] != nil && !t.begun[ref.Partition][ref.Offset] {
@@ -316,7 +318,7 @@ func (r *replay) began(call *Call) {
 			}
 		}
 		m := r.messages[ref]
-		if p := r.partition(ref.Partition); m == nil && p.erased && ref.Offset < r.rules.Older[ref.Partition] {
+		if p := r.partition(ref.Partition); m == nil && p.erasures > 0 && ref.Offset < r.rules.Older[ref.Partition] {
 			continue
 		}
 		if m == nil {

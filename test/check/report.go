@@ -25,6 +25,11 @@ const (
 	Bytes        Guarantee = "bytes"
 	LaneOrder    Guarantee = "lane order"
 	LaneOverlap  Guarantee = "lane overlap"
+
+	// These are what Repeatable promises.
+	OneRange Guarantee = "one range for each id"
+	OneID    Guarantee = "one id for each offset"
+	Once     Guarantee = "exactly once"
 )
 
 // Lanes says which messages must keep their order.
@@ -49,6 +54,8 @@ type Rules struct {
 	Graceful bool
 	// Fenced says that no consumer was frozen, so each lane ends on its newest message.
 	Fenced bool
+	// Frozen says that a consumer was, so its first call of a batch may follow another's.
+	Frozen bool
 	// Rewound says that a log was cut or replaced, or a position was past its end,
 	// so offsets may fall.
 	Rewound bool
@@ -72,6 +79,7 @@ type Report struct {
 	Isolated                 int   // messages that had to get past a stuck partition
 	Compared                 int   // times that a message's bytes were checked
 	Convicted                []Ref // by CrashLimit
+	Ignored                  int   // calls whose id the sink had
 	WidestWindow             int
 	Stalls                   []Stall // of a second or more
 

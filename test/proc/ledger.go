@@ -18,18 +18,21 @@ import (
 type line struct {
 	Kind     string
 	Consumer string
-	Call     int64      `json:",omitempty"`
-	CutShort bool       `json:",omitempty"`
-	Refs     [][2]int64 `json:",omitempty"` // partition and offset
-	Sums     []uint32   `json:",omitempty"`
+	Call     int64       `json:",omitempty"`
+	CutShort bool        `json:",omitempty"`
+	Refs     [][2]int64  `json:",omitempty"` // partition and offset
+	Sums     []uint32    `json:",omitempty"`
+	Batch    check.Batch `json:",omitzero"`
 }
 
 const (
-	began     = "began"
-	ended     = "ended"
-	settled   = "settled"
-	saw       = "saw"
-	convicted = "convicted"
+	began      = "began"
+	ended      = "ended"
+	settled    = "settled"
+	saw        = "saw"
+	convicted  = "convicted"
+	identified = "identified"
+	inserted   = "inserted"
 )
 
 // A writer implements sink.Recorder.
@@ -58,6 +61,20 @@ func (w *writer) Began(refs []check.Ref) func(bool) {
 
 func (w *writer) Settled(refs []check.Ref, cutShort bool) {
 	w.write(line{Kind: settled, CutShort: cutShort}, refs)
+	w.sync()
+}
+
+func (w *writer) Identified(b check.Batch, refs []check.Ref) {
+	w.write(line{Kind: identified, Batch: b}, refs)
+}
+
+// Inserted leaves it to the reader to ignore an id that the ledger has further up.
+func (w *writer) Inserted(id string, refs []check.Ref, cutShort bool) {
+	w.write(line{Kind: inserted, Batch: check.Batch{ID: id}, CutShort: cutShort}, refs)
+	w.sync()
+}
+
+func (w *writer) sync() {
 	if err := w.file.Sync(); err != nil {
 		log.Fatal(err)
 	}
@@ -117,6 +134,10 @@ func (r *reader) apply(l line) {
 		r.history.Saw(refs, l.Sums)
 	case convicted:
 		r.history.Convicted(refs[0])
+	case identified:
+		r.history.Identified(l.Batch, refs)
+	case inserted:
+		r.history.Inserted(l.Batch.ID, refs, l.CutShort)
 	case settled:
 		r.history.Settled(refs, l.CutShort)
 	}

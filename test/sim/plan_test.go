@@ -19,7 +19,8 @@ const (
 	session = 18 * time.Second
 	drain   = 3 * time.Second
 	// retention is that of commits, in a plan that is Expiring. No other step leaves a group empty for so long.
-	retention = 3 * time.Minute
+	retention    = 3 * time.Minute
+	largestChunk = 8
 )
 
 type action string
@@ -48,6 +49,8 @@ const (
 	erase           action = "erase the group"
 	freezeBroker    action = "cut a broker off from the controller"
 	silence         action = "silence a connection"
+	compact         action = "compact the logs"
+	expire          action = "delete the start of a log"
 )
 
 // gracefulActions end no generation without a drain.
@@ -68,24 +71,26 @@ type step struct {
 }
 
 type plan struct {
-	Mode       string
-	Graceful   bool
-	Stuck      bool // one partition is, from the start until after the first steps
-	Rewritten  bool // logs are truncated, and the topic is created again
-	Seeks      bool
-	Expiring   bool // commits expire
-	Erasing    bool // the group is deleted
-	Compressed bool
-	GiveUps    int // if set, the most in each second
-	Partitions int
-	Keys       int
-	BufferLen  int
-	Flush      time.Duration
-	PanicAsErr bool
-	Permit     time.Duration // if set, there is a limiter, which takes so long and sometimes fails
-	Config     kqbatch.Config
-	Sink       sink.Plan
-	Steps      []step
+	Mode        string
+	Graceful    bool
+	Stuck       bool // one partition is, from the start until after the first steps
+	Rewritten   bool // logs are truncated, and the topic is created again
+	Seeks       bool
+	Expiring    bool // commits expire
+	Erasing     bool // the group is deleted
+	Trimmed     bool // by compaction and retention
+	Compressed  bool
+	MaxMetadata int // if set, the broker's limit
+	GiveUps     int // if set, the most in each second
+	Partitions  int
+	Keys        int
+	BufferLen   int
+	Flush       time.Duration
+	PanicAsErr  bool
+	Permit      time.Duration // if set, there is a limiter, which takes so long and sometimes fails
+	Config      kqbatch.Config
+	Sink        sink.Plan
+	Steps       []step
 }
 
 func millis(t *rapid.T, label string, choices ...int) time.Duration {
@@ -113,7 +118,7 @@ func drawPlan(t *rapid.T) plan {
 		Offset:       rapid.SampledFrom([]string{"first", "last"}).Draw(t, "offset"),
 		Workers:      rapid.IntRange(1, 2).Draw(t, "workers"),
 		Processors:   rapid.SampledFrom([]int{4, 1, 2, 8}).Draw(t, "processors"),
-		ChunkSize:    rapid.SampledFrom([]int{3, 1, 8}).Draw(t, "chunk"),
+		ChunkSize:    rapid.SampledFrom([]int{3, 1, largestChunk}).Draw(t, "chunk"),
 		ChunkBytes:   rapid.SampledFrom([]int{0, 30}).Draw(t, "chunk bytes"),
 		CommitWindow: rapid.SampledFrom([]int{16, 1, 2, 5, 64}).Draw(t, "window"),
 		BufferBytes:  rapid.SampledFrom([]int{0, 600, 5000}).Draw(t, "bytes"),
@@ -178,6 +183,9 @@ func drawPlan(t *rapid.T) plan {
 	p.Sink.Bare = !p.Graceful && !p.Stuck && rapid.IntRange(0, 3).Draw(t, "no failure settings") == 3
 	if p.Sink.Bare {
 		p.Config.MaxRetry, p.Config.ProcessTimeout, p.Config.CrashLimit, p.GiveUps, p.PanicAsErr = 0, 0, 0, 0, false
+	}
+	if rapid.IntRange(0, 2).Draw(t, "repeatable") == 2 || *repeatable {
+		actions = slices.Concat(actions, p.drawRepeatable(t))
 	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 		return step{

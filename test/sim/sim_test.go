@@ -26,8 +26,9 @@ import (
 )
 
 var (
-	tries = flag.Int("tries", 1, "runs of each schedule")
-	only  = flag.String("only", "", "fail only on this guarantee; for the negative controls")
+	tries      = flag.Int("tries", 1, "runs of each schedule")
+	repeatable = flag.Bool("repeatable", false, "draw only plans with that option")
+	only       = flag.String("only", "", "fail only on this guarantee; for the negative controls")
 )
 
 func TestSchedules(t *testing.T) {
@@ -57,10 +58,12 @@ func TestSchedules(t *testing.T) {
 		tally["bytes checked"] += report.Compared
 		tally["commits"] += report.Commits
 		tally["late commits"] += report.LateCommits
+		tally["repeats that the sink ignored"] += report.Ignored
 		tally["unclean generations"] += report.Unclean
 		for name, on := range map[string]bool{"graceful": p.Graceful, "stuck": p.Stuck, "rewritten": p.Rewritten, "SkipFinished": p.Config.SkipFinished,
 			"Adaptive": p.Config.Adaptive, "limiter": p.Permit > 0, "throttled": p.Sink.Throttles > 0, "seeks": p.Seeks, "expiring": p.Expiring, "erasing": p.Erasing,
-			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0, "no failure settings": p.Sink.Bare} {
+			"ReuseBuffers": p.Config.ReuseBuffers, "CrashLimit": p.Config.CrashLimit > 0, "no failure settings": p.Sink.Bare,
+			"Repeatable": p.Config.Repeatable, "trimmed": p.Trimmed} {
 			if on {
 				tally[name]++
 			}
@@ -139,9 +142,17 @@ func run(p plan, log io.Writer) (report check.Report, err error) {
 	if p.Rewritten || p.Seeks || p.Erasing { // a reset begins a new window
 		window = 0
 	}
+	chunk := p.Config.ChunkSize
+	if p.Config.Repeatable {
+		chunk = largestChunk
+	}
+	if p.MaxMetadata > 0 { // a partition that begins again at a lower limit has a new window
+		window = 0
+	}
 	return w.history.Check(check.Rules{
 		Older:   map[check.Partition]int64{{Topic: topic}: olderMessages},
-		Rewound: p.Rewritten || p.Erasing, Lanes: sink.Lanes(p.Config.Ordering), Window: window * p.Config.ChunkSize, Complete: true, Graceful: p.Graceful, Fenced: !p.Seeks,
+		Rewound: p.Rewritten || p.Erasing, Lanes: sink.Lanes(p.Config.Ordering), Window: window * chunk, Complete: true, Graceful: p.Graceful,
+		Fenced: !p.Seeks && !p.Config.Repeatable, // which gives up on a bad message before it writes the earlier ones
 	}), err
 }
 
@@ -163,6 +174,10 @@ func (w *world) do(s step) {
 	case recreate:
 		w.recreate()
 		w.write(w.producer, s.Target, s.Count, true)
+	case compact:
+		w.compact()
+	case expire:
+		w.expire(int32(s.Target%w.Partitions), s.Count/3)
 	case moveCoordinator:
 		w.fake.RehashCoordinators()
 	case rest:

@@ -54,14 +54,15 @@ type world struct {
 	cuts          tap.Cuts
 	stale         tap.Stale
 	boundaries    map[int32][]int64 // between the writes to each partition
+	keys          map[int32][]keyAt
 	rested        bool
 	quietAt       time.Time // when the last fault ends
 }
 
 func newWorld(p plan, log io.Writer) *world {
-	w := &world{plan: p, boundaries: map[int32][]int64{}, log: slog.New(slog.NewTextHandler(log, nil))}
+	w := &world{plan: p, boundaries: map[int32][]int64{}, keys: map[int32][]keyAt{}, log: slog.New(slog.NewTextHandler(log, nil))}
 	var err error
-	opts := []kfake.Opt{kfake.Ports(9092, 9093, 9094), rig.ServerSession(session), kfake.ListenFn(w.network.Listen), kfake.SeedTopics(int32(p.Partitions), topic)}
+	opts := []kfake.Opt{kfake.Ports(9092, 9093, 9094), rig.ServerSession(session), kfake.ListenFn(w.network.Listen)}
 	if p.Expiring {
 		opts = append(opts, kfake.BrokerConfigs(map[string]string{
 			"offsets.retention.minutes": fmt.Sprint(retention.Minutes()), "offsets.retention.check.interval.ms": "1000",
@@ -69,6 +70,11 @@ func newWorld(p plan, log io.Writer) *world {
 	}
 	w.fake, err = kfake.NewCluster(opts...)
 	must(err)
+	var settings map[string]string
+	if p.Trimmed {
+		settings = map[string]string{"cleanup.policy": "compact,delete"}
+	}
+	must(w.fake.CreateTopic(topic, int32(p.Partitions), settings))
 	w.producer, w.txn = w.client(), w.client(kgo.TransactionalID("txn"))
 	return w
 }
@@ -124,6 +130,7 @@ func (w *world) write(client *kgo.Client, partition, n int, visible bool) {
 			for _, h := range r.Headers {
 				m.Headers = append(m.Headers, kafka.Header(h))
 			}
+			w.keys[id.ID] = append(w.keys[id.ID], keyAt{offset, string(r.Key)})
 			w.history.Produced(ref, r.Key)
 			w.history.Wrote(ref, check.Sums(m)[0])
 		}
@@ -178,7 +185,9 @@ func (w *world) build(skip bool) *member {
 		tap:  tap.New(name, &w.history, w.network.DialContext),
 		sink: &sink.Sink{Plan: w.Sink, Ordering: w.Config.Ordering, Recorder: sink.Direct{History: &w.history, Consumer: name}},
 	}
-	m.tap.RefuseLate, m.tap.Stale = true, &w.stale
+	m.tap.RefuseLate = !w.Config.Repeatable // which must hold even where Kafka takes a late commit
+	m.tap.Stale = &w.stale
+	m.tap.MaxMetadata = w.MaxMetadata
 	m.sink.Salt = uint64(len(w.all))
 	if w.Rewritten {
 		m.tap.Cuts = &w.cuts
@@ -207,6 +216,9 @@ func (w *world) build(skip bool) *member {
 	}
 	cfg := w.Config
 	cfg.Name, cfg.SkipFinished = name, skip
+	if cfg.Repeatable {
+		w.resize(&cfg, len(w.all))
+	}
 	m.Consumer = kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: w.fake.ListenAddrs(), ClientID: name, Dial: m.tap.Dial}), cfg, m.sink, opts...)
 	w.live, w.all = append(w.live, m), append(w.all, m)
 	return m

@@ -41,6 +41,7 @@ type Plan struct {
 	Poison         float64 // for each message: a failure on every attempt
 	Unnamed        bool    // poison fails the whole batch, and is found by bisection
 	Bare           bool    // nothing takes failed messages, so poison ends when the other faults do
+	OffsetIDs      bool    // without Repeatable, write each call under an id made of its first and last offset
 	Handler        bool    // give up to an error handler instead of a dead-letter function
 }
 
@@ -54,6 +55,8 @@ type Recorder interface {
 	Settled(refs []check.Ref, cutShort bool)
 	Saw(refs []check.Ref, sums []uint32)
 	Convicted(check.Ref)
+	Identified(check.Batch, []check.Ref)
+	Inserted(id string, refs []check.Ref, cutShort bool)
 }
 
 // Direct records into a History.
@@ -83,6 +86,8 @@ type Sink struct {
 
 	mu    sync.Mutex
 	calls map[check.Ref]uint64
+
+	unwritten sync.Map // the ids that are known to have had no write
 }
 
 var (
@@ -126,6 +131,7 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	// At the end of the call, when a buffer that was recycled too soon has had the most time to change.
 	defer func() { s.Recorder.Saw(refs, check.Sums(msgs...)) }()
 
+	id, fresh := s.identify(ctx, refs)
 	if s.Deadly != nil && slices.Contains(refs, *s.Deadly) {
 		os.Exit(DeadlyExit)
 	}
@@ -164,6 +170,21 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 		return kqbatch.Throttled(errPassing, time.Duration(dice.IntN(3))*400*time.Millisecond)
 	case s.Unnamed && slices.ContainsFunc(refs, poisoned):
 		return errPoison
+	}
+	if id != "" {
+		err := s.insert(ctx, id, msgs, func(i int) error {
+			switch {
+			case poisoned(refs[i]):
+				return errPoison
+			case stuck(msgs[i]), fresh && chance(s.Partial):
+				return errPassing
+			}
+			return nil
+		})
+		if err == nil && chance(s.Errors) { // the answer is lost
+			return errPassing
+		}
+		return err
 	}
 
 	var (

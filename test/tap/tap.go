@@ -43,6 +43,8 @@ type Tap struct {
 	Stale *Stale
 	// RefuseLate refuses, as Kafka does, a commit that was delayed past a hand-over.
 	RefuseLate bool
+	// MaxMetadata, if set, is the broker's offset.metadata.max.bytes.
+	MaxMetadata int
 
 	consumer string
 	history  *check.History
@@ -157,6 +159,9 @@ func (t *Tap) exchange(client, broker net.Conn, address string) bool {
 	}
 	if answer := t.Stale.answer(address, key, frame); answer != nil {
 		fault = Fault{Answer: answer, Delay: staleDelay}
+	}
+	if answer := t.tooLarge(key, frame); answer != nil {
+		fault.Answer = answer
 	}
 	observe := t.watch(key, frame)
 	if fault.Cut || !t.wait(fault) {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kqbatch/kqbatch/test/check"
@@ -163,6 +164,32 @@ func refusal(request *kmsg.OffsetCommitRequest, code int16) func(kmsg.Response) 
 				refused.Partitions = append(refused.Partitions, kmsg.OffsetCommitResponseTopicPartition{Partition: p.Partition, ErrorCode: code})
 			}
 			response.Topics = append(response.Topics, refused)
+		}
+	}
+}
+
+// tooLarge returns the answer to a commit that has metadata above MaxMetadata, or nil. Its other
+// partitions time out, where Kafka would store them.
+func (t *Tap) tooLarge(key kmsg.Key, frame []byte) func(kmsg.Response) {
+	if key != kmsg.OffsetCommit || t.MaxMetadata == 0 {
+		return nil
+	}
+	request := parse(frame).(*kmsg.OffsetCommitRequest)
+	var large [][2]int
+	for i, topic := range request.Topics {
+		for j, p := range topic.Partitions {
+			if len(*p.Metadata) > t.MaxMetadata {
+				large = append(large, [2]int{i, j})
+			}
+		}
+	}
+	if large == nil {
+		return nil
+	}
+	return func(r kmsg.Response) {
+		refusal(request, kerr.RequestTimedOut.Code)(r)
+		for _, at := range large {
+			r.(*kmsg.OffsetCommitResponse).Topics[at[0]].Partitions[at[1]].ErrorCode = kerr.OffsetMetadataTooLarge.Code
 		}
 	}
 }
