@@ -100,7 +100,7 @@ func (s *Scheduler) hasSlot(p *Partition, c *Conditions) bool {
 	case s.othersWithWork(p) > 0:
 		return finished < c.FreeSlots
 	}
-	return finished < 8*c.FreeSlots
+	return finished <= 8*(c.FreeSlots-1) // which leaves the last slot of a small window too
 }
 
 // eligible reports whether p may be in the next batch.
