@@ -52,7 +52,7 @@ func (s *Scheduler) MayCall(p *Partition, c *Conditions) bool {
 // mayBegin reports whether p may be in one more batch, the window aside.
 func (s *Scheduler) mayBegin(p *Partition, c *Conditions) bool {
 	switch {
-	case s.cutsAhead(p):
+	case s.cutsAhead(p, c):
 		share := max(p.running, c.Width/max(s.withWork, 1), 1)
 		return p.active-p.running < s.cfg.Ahead*share
 	case s.cfg.Ahead > 0 && c.AllBusy: // a partial batch goes on growing
@@ -67,10 +67,12 @@ func (s *Scheduler) mayBegin(p *Partition, c *Conditions) bool {
 	return s.MayCall(p, c)
 }
 
-// cutsAhead reports whether p's next batch need not wait for a processor. With only one, it would overtake a retry.
-func (s *Scheduler) cutsAhead(p *Partition) bool {
+// cutsAhead reports whether p's next batch need not wait for a processor. With only one, it would overtake
+// a retry. Such batches leave half of the window free, in case their partition gets stuck.
+func (s *Scheduler) cutsAhead(p *Partition, c *Conditions) bool {
 	status := &p.status
-	return s.cfg.Ahead > 0 && s.cfg.Processors > 1 && status.Full && !status.Draining && !status.Degraded && !p.failing
+	healthy := !status.Draining && !status.Degraded && !p.failing
+	return s.cfg.Ahead > 0 && s.cfg.Processors > 1 && status.Full && healthy && 2*c.FreeSlots > s.cfg.Window
 }
 
 // maxActive returns the most batches that p may have at once. It is never above Processors, so
