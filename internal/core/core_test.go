@@ -54,6 +54,10 @@ func drawPlan(t *rapid.T) plan {
 	if p.Clamped {
 		p.Processors, p.Window = 1, 1
 	}
+	p.Repeatable = p.CrashLimit == 0 && p.Order != resume.ByKey && one("repeatable", 0, 1) == 1
+	if p.Repeatable {
+		p.Scope, p.SkipFinished, p.MaxBad, p.Whole = sched.PerPartition, false, 0, true
+	}
 	for _, bits := range rapid.SliceOfN(rapid.Uint64(), 1, 4).Draw(t, "logs") {
 		log := make([]byte, 6+bits%27)
 		for i := range log {

@@ -46,6 +46,7 @@ func TestAMessageThatEndsTheProcessIsTheOnlyOneGivenUpOn(t *testing.T) {
 		p := drawPlan(t)
 		p.CrashLimit, p.Flow.Per = rapid.IntRange(1, 3).Draw(t, "limit"), 0
 		p.CanGiveUp = true
+		p.Repeatable, p.Whole = false, false
 		offset := rapid.IntRange(0, len(p.Logs[0])-1).Draw(t, "offset")
 		p.Logs[0] = p.Logs[0][:offset] + "a" + p.Logs[0][offset+1:]
 		crashes, dead, forgiven := newWorld(p).survive(func(m delivery) bool { return m.id.ID == 0 && m.offset == int64(offset) })

@@ -32,6 +32,14 @@ func (w *world) checkCall(call Call, s *pending) {
 	if n := len(s.messages); n == 0 || n > w.ChunkSize || w.ChunkBytes > 0 && n > w.ChunkBytes {
 		broken("batches", "a call has %d messages", n)
 	}
+	if r := call.Batch.Range; r != nil {
+		isIt := func(cut resume.Cut) bool {
+			return cut.From == r.From && cut.To == r.To && cut.Millis == r.Time.UnixMilli()
+		}
+		if !slices.ContainsFunc(cutsOf(w.stored[s.messages[0].id.ID]), isIt) {
+			broken("one id for each offset", "%+v is called, and is not stored", r)
+		}
+	}
 	first, calls, permit := s.messages[0], 0, call.Batch.step.permit
 	for _, other := range w.steps {
 		calls += count(other.kind == calling || other.kind == givingUp)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -118,6 +119,9 @@ func (w *world) restart() {
 func newWorld(p plan) *world {
 	p.Hash = func(key []byte) uint64 { return uint64(crc32.Checksum(key, castagnoli)) << 1 }
 	p.TooManyBad = func(err error) error { return err }
+	if p.Random == nil {
+		p.Random = rand.New(rand.NewPCG(1, 1)).Uint64
+	}
 	p.Flow.Ceiling, p.ErrCrashed = p.Processors, errSink
 	w := &world{plan: p, core: New(p.Config), limiter: flow.New(p.Flow).Client(func() {}), now: time.Unix(1e9, 0), decoder: record.NewDecoder(1 << 20)}
 	w.neighbour = w.limiter.Client(func() {})
@@ -149,13 +153,30 @@ func (w *world) begin(pos source.Position) {
 	for offset, key := range t.log {
 		t.settled[offset] = key == ' ' || int64(offset) < pos.Offset || payload.Settled.Contains(int64(offset))
 	}
+	if p := w.core.byID[pos.Partition]; p != nil && p.cuts != nil { // what it has taken over
+		for _, cut := range p.cuts.Open() {
+			for offset := max(cut.From, pos.Offset); cut.Finished && offset < cut.To; offset++ {
+				t.settled[offset] = before.settled[offset]
+			}
+		}
+	}
 	before.live, w.tenures[i] = false, t
 }
 
 func ranges(pos source.Position) resume.Payload {
 	_, rest := resume.CutMarker(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
 	payload, _ := resume.Decode(pos.Partition.Topic, pos.Partition.ID, rest)
+	for _, cut := range cutsOf(pos) {
+		if cut.Finished {
+			payload.Settled.Add(spans.Span{From: cut.From, To: cut.To})
+		}
+	}
 	return payload
+}
+
+func cutsOf(pos source.Position) []resume.Cut {
+	stored, _ := resume.DecodeCuts(pos.Partition.Topic, pos.Partition.ID, pos.Metadata)
+	return stored.List
 }
 
 func (w *world) suspend(partitions uint32) {
@@ -189,6 +210,9 @@ func (w *world) reset(i int, offset int64) {
 func (w *world) fetch(i, n int) bool {
 	t := w.tenures[i]
 	span := spans.Span{From: t.next, To: min(t.next+int64(n), int64(len(t.log)))}
+	if t.live && t.credit.Lean {
+		w.core.LogEnds([]source.End{{Partition: t.id, Offset: int64(len(t.log))}})
+	}
 	if !t.live || !t.credit.Wanted || span.From == span.To {
 		return false
 	}
@@ -239,6 +263,10 @@ func (w *world) answer(i int, res Result, fault func(int, delivery) retry.Fault)
 	}
 	var done []int
 	failedLanes := map[lane]bool{}
+	writesNone := false
+	for k, m := range s.messages {
+		writesNone = writesNone || w.Repeatable && s.kind == calling && fault != nil && fault(k, m).Err != nil
+	}
 	for k, m := range s.messages {
 		f := res.Fault
 		if fault != nil {
@@ -250,7 +278,7 @@ func (w *world) answer(i int, res Result, fault func(int, delivery) retry.Fault)
 		}
 		if l, ordered := m.lane(w.Order); f.Err != nil {
 			failedLanes[l] = ordered
-		} else if res.Outcome != NotCalled && res.Outcome != Fatal && (!failedLanes[l] || s.kind == givingUp) {
+		} else if res.Outcome != NotCalled && res.Outcome != Fatal && !writesNone && (!failedLanes[l] || s.kind == givingUp) {
 			done, m.settled[m.offset] = append(done, k), !s.cancelled
 		}
 	}
