@@ -19,6 +19,7 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch"
+	"github.com/kqbatch/kqbatch/internal/call"
 	"github.com/kqbatch/kqbatch/internal/record"
 	"github.com/kqbatch/kqbatch/internal/testhook"
 )
@@ -47,6 +48,10 @@ const (
 //
 // Run itself takes the messages that are given up on. A real consumer holds them, unless
 // it has an error handler or a place for dead letters.
+//
+// Under Repeatable, each call that succeeds is made once more, with the same id and with Repeat set, as
+// after a crash before its commit. So a sink that ignores the id has every message twice, and a test
+// that counts its rows fails. Calls has both. If the repeat fails, that is the call's result.
 //
 // It fills in what is missing of the topic, the group, and each message's topic and time. A message
 // keeps its offset if that is above the one before it in its partition, and otherwise gets the
@@ -168,6 +173,28 @@ func (r *run) watch(consumer *kqbatch.Consumer, cfg kqbatch.Config, messages int
 }
 
 func (r *run) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
+	if _, repeatable := kqbatch.BatchOf(ctx); !repeatable {
+		return r.call(ctx, msgs)
+	}
+	again := deepCopy(msgs)
+	err := r.call(ctx, msgs)
+	each, named := kqbatch.ErrorsOf(err, again)
+	if !named || errors.Join(each...) != nil {
+		return err
+	}
+	batch, _ := call.From(ctx)
+	batch.Begin()
+	return r.call(ctx, again)
+}
+
+func (r *run) call(ctx context.Context, msgs []kafka.Message) error {
+	r.mu.Lock()
+	r.calls = append(r.calls, deepCopy(msgs))
+	r.mu.Unlock()
+	return r.processor.ProcessBatch(ctx, msgs)
+}
+
+func deepCopy(msgs []kafka.Message) []kafka.Message {
 	copies := slices.Clone(msgs)
 	for i := range copies {
 		m := &copies[i]
@@ -178,10 +205,7 @@ func (r *run) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 			m.Headers[j].Value = bytes.Clone(m.Headers[j].Value)
 		}
 	}
-	r.mu.Lock()
-	r.calls = append(r.calls, copies)
-	r.mu.Unlock()
-	return r.processor.ProcessBatch(ctx, msgs)
+	return copies
 }
 
 func (r *run) Member(id, workers int) testhook.Member {
