@@ -61,6 +61,14 @@ var controls = map[string]struct {
 		"accumulator/pick.go", "l.busy = l.id != 0", "l.busy = false"},
 	"an empty value becomes a tombstone": {check.Bytes, simulation,
 		"internal/record/block.go", "if length < 0 {", "if length <= 0 {"},
+	"a range is called before it is recorded": {check.OneID, simulation,
+		"internal/core/repeatable.go", "return b.Range != nil && !b.Range.recorded.Passed()", "return false"},
+	"a new owner makes its own cuts": {check.OneID, simulation,
+		"internal/core/repeatable.go", "c.commitBeforeDelivery(p)\n\t}\n\tc.replayCuts(p)", "c.commitBeforeDelivery(p)\n}\np.cuts.DropAfter(0)"},
+	"a member goes on after a commit that got no answer": {check.OneID, simulation,
+		"build.go", "FenceCommits:     c.Repeatable,", ""},
+	"cuts are dropped for size": {check.OneID, simulation,
+		"internal/cuts/cuts.go", "return stored.Encode(", "stored.List = stored.List[:min(len(stored.List), 2)]\nreturn stored.Encode("},
 	"store dispatched ranges as settled": {check.NoLoss, simulation,
 		"internal/core/settle.go", "part := &b.parts[i]\n\t\tranges", "part := &b.parts[i]\nif f := part.partition.finished; f != nil {\nf.Add(buffer.Covers(nil, part.Runs))\n}\nranges"},
 }
@@ -102,6 +110,9 @@ func TestEachFaultIsCaught(t *testing.T) {
 			if control.test == simulation {
 				args = []string{control.test, "-run", "TestSchedules", "-only", `violated "` + string(control.violates),
 					"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile"}
+			}
+			if control.violates == check.OneID {
+				args = append(args, "-repeatable")
 			}
 			out, err := testWith(t, control.file, strings.Replace(source, control.old, control.new, 1), args...)
 			require.Error(t, err, "the fault went unnoticed")

@@ -177,7 +177,7 @@ func (w *world) do(s step) {
 	case compact:
 		w.compact()
 	case expire:
-		w.expire(int32(s.Target%w.Partitions), s.Count/3)
+		w.expire(int32(s.Target%w.Partitions), 1+s.Count/3) // kfake loses the epochs of an empty log
 	case moveCoordinator:
 		w.fake.RehashCoordinators()
 	case rest:
