@@ -25,13 +25,14 @@ import (
 )
 
 const (
-	topic, group = "chaos", "chaos"
-	partitions   = 12
-	consumers    = 3
-	chunkSize    = 20
-	window       = 256
-	session      = 2 * time.Second
-	startTime    = 10 * time.Second // for the first consumers to join
+	topic, group   = "chaos", "chaos"
+	partitions     = 12
+	consumers      = 3
+	chunkSize      = 20
+	timedChunkSize = 1000
+	window         = 256
+	session        = 2 * time.Second
+	startTime      = 10 * time.Second // for the first consumers to join
 )
 
 // protocols is in the order of kqbatch.Rebalance.
@@ -45,7 +46,8 @@ type options struct {
 	crashLimit                                  int
 	mode, skip                                  string
 	ordering                                    kqbatch.Ordering
-	protocol                                    string
+	protocol, ids                               string
+	chunkSize                                   int
 	sink                                        sink.Plan
 }
 
@@ -64,14 +66,26 @@ func parse() (o options, err error) {
 	flag.StringVar(&o.skip, "skip", "mixed", "SkipFinished: on, off or mixed")
 	flag.StringVar(&o.protocol, "rebalance", "eager", "eager, cooperative or server-side")
 	flag.Float64Var(&o.sink.Stragglers, "stragglers", 0.002, "share of calls that take 1.5 s")
-	ordering := flag.String("ordering", "key", "none, partition or key")
+	flag.StringVar(&o.ids, "ids", "none", "what the sink knows a batch by: none, repeatable, or offsets, which must fail")
+	ordering := flag.String("ordering", "", "none, partition or key (default: key, but none for a sink that knows ids)")
 	flag.Parse()
 
 	o.sink.Seed, o.sink.Latency, o.sink.Straggle = o.seed, 10*time.Millisecond, 1500*time.Millisecond
 	o.sink.Errors, o.sink.Partial, o.sink.Poison = 0.01, 0.001, 0.0005
+	if *ordering == "" && o.ids == "none" {
+		*ordering = "key"
+	}
 	var known bool
-	o.ordering, known = map[string]kqbatch.Ordering{"none": kqbatch.Unordered, "partition": kqbatch.ByPartition, "key": kqbatch.ByKey}[*ordering]
+	o.ordering, known = map[string]kqbatch.Ordering{"": kqbatch.Unordered, "none": kqbatch.Unordered, "partition": kqbatch.ByPartition, "key": kqbatch.ByKey}[*ordering]
+	o.chunkSize = chunkSize
+	if o.ids != "none" { // every batch is cut by time
+		o.chunkSize = timedChunkSize
+		o.crashLimit = 0
+		o.sink.OffsetIDs = o.ids == "offsets"
+	}
 	switch {
+	case !oneOf(o.ids, "none repeatable offsets"):
+		return o, errors.New("want -ids none, repeatable or offsets")
 	case !known, !oneOf(o.mode, "ordered default clamped mixed"), !oneOf(o.skip, "on off mixed"), !slices.Contains(protocols, o.protocol):
 		return o, errors.New("-ordering, -mode, -skip or -rebalance has a value that -help does not list")
 	case o.duration <= 0 || o.duration > time.Hour || o.messages < 1 || o.messages > 20_000_000:
@@ -112,7 +126,11 @@ func (r *chaos) print(report check.Report) {
 	fmt.Printf("isolation:      %d of %d messages were held back by a stuck partition\n", report.Violations[check.Isolation], report.Isolated)
 	fmt.Printf("convicted:      %d, with a CrashLimit of %d\n", len(report.Convicted), r.crashLimit)
 	fmt.Printf("repeated:       %d, %.1f for each consumer kill\n", report.Repeated, float64(report.Repeated)/float64(max(r.kills, 1)))
-	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
+	if r.ids != "none" {
+		fmt.Printf("ids:            %s; %d messages written twice, %d repeated calls ignored, %d messages under a second id\n",
+			r.ids, report.Violations[check.Once], report.Ignored, report.Violations[check.OneID])
+	}
+	fmt.Printf("window: %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
 	held, longest := r.stalls(report)
 	fmt.Printf("held:           %s\n", r.describe(held))
 	fmt.Printf("longest stall:  %s, with %s\n", r.describe(longest), r.causes(longest))

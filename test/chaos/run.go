@@ -86,9 +86,9 @@ func run(ctx context.Context, o options) (err error) {
 }
 
 func (r *chaos) rules() check.Rules {
-	rules := check.Rules{Lanes: sink.Lanes(r.ordering), Window: window * chunkSize, Complete: true, Fenced: r.freezes == 0}
+	rules := check.Rules{Lanes: sink.Lanes(r.ordering), Window: window * r.chunkSize, Complete: true, Fenced: r.freezes == 0 && r.ids == "none", Frozen: r.freezes > 0}
 	if r.ordering == kqbatch.ByKey {
-		rules.Window += chunkSize
+		rules.Window += r.chunkSize
 	}
 	return rules
 }
@@ -154,11 +154,15 @@ func (r *chaos) start(slot int) (err error) {
 	}
 	plan := r.sink
 	plan.Salt = uint64(r.started)
+	batchBy := kqbatch.Mixed
+	if r.ids != "none" {
+		batchBy = kqbatch.PerPartition
+	}
 	r.live[slot], err = r.farm.Start(kqbatch.Config{
-		Topic: topic, Group: group, Offset: "first", Workers: 2, Processors: 8, ChunkSize: chunkSize, CommitWindow: window,
+		Topic: topic, Group: group, Offset: "first", Workers: 2, Processors: 8, ChunkSize: r.chunkSize, CommitWindow: window,
 		Rebalance: kqbatch.Rebalance(slices.Index(protocols, r.protocol)), OrderedCommit: mode == "ordered", ManualCommit: mode == "clamped", Ordering: r.ordering, MaxRetry: kqbatch.RetryForever,
 		SkipFinished: r.skip == "on" || r.skip == "mixed" && r.started%3 > 0, SessionTimeout: session, DrainTimeout: 5 * time.Second,
-		CrashLimit: r.crashLimit, ReuseBuffers: r.started%5 < 3,
+		CrashLimit: r.crashLimit, ReuseBuffers: r.started%5 < 3, BatchBy: batchBy, Repeatable: r.ids == "repeatable",
 	}, plan)
 	r.started++
 	return err
