@@ -32,6 +32,7 @@ type job struct {
 // An outcome is what the process prints.
 type outcome struct {
 	Calls                []call
+	Fullness             fullness
 	Rate                 float64 // if it makes no calls
 	Heap, Buffered       float64 // beside a blocked sink: the bytes that are live, and those in Stats
 	Missing              int     // below the highest offsets that were delivered in time
@@ -90,8 +91,11 @@ func runChild(text string) error {
 
 // measure does not stop the contender: the process exits under it.
 func (j job) measure() (out outcome, err error) {
-	if j.Contender == decompression {
+	switch j.Contender {
+	case decompression:
 		return j.decompress()
+	case fullBatches:
+		return j.measureFullness()
 	}
 	s, failed := newSink(j.workload), make(chan error, 1)
 	if j.Copy {

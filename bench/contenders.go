@@ -27,6 +27,7 @@ var contenders = map[string]func(job, *sink) error{
 	"ordered-key":       ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey}),
 	"ordered-key-skip":  ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey, SkipFinished: true}),
 	"ordered-partition": ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByPartition}),
+	"repeatable":        ours(kqbatch.Config{Repeatable: true}),
 	"default":           ours(kqbatch.Config{}),
 	"clamped":           ours(kqbatch.Config{ManualCommit: true}),
 

@@ -20,11 +20,12 @@ import (
 )
 
 const (
+	oneCommit                    = "one commit of repeatable"
 	latencyGap                   = 10 * time.Millisecond
 	latencyWarm, latencyMessages = 300, 3000
 )
 
-// runLatency prints the time from before a message is produced to its call. Both
+// runLatency prints the time from before a message is produced to its call. All
 // consumers read the same messages at the same time, in groups of their own.
 func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 	topic, epoch := rig.Name(), time.Now()
@@ -46,12 +47,14 @@ func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 		delays    = map[string][]time.Duration{}
 		consumers errgroup.Group
 	)
+	record := func(contender string, delay time.Duration) {
+		mu.Lock()
+		defer mu.Unlock()
+		delays[contender] = append(delays[contender], delay)
+	}
 	arrived := func(contender string, value []byte) {
 		if sent := time.Duration(binary.BigEndian.Uint64(value)); sent > 0 {
-			delay := time.Since(epoch) - sent
-			mu.Lock()
-			defer mu.Unlock()
-			delays[contender] = append(delays[contender], delay)
+			record(contender, time.Since(epoch)-sent)
 		}
 	}
 	consuming, stop := context.WithCancel(ctx)
@@ -62,13 +65,18 @@ func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 		}
 		return nil
 	})
-	consumers.Go(func() error {
-		cfg := kqbatch.Config{Topic: topic, Group: rig.Name(), Offset: "first", OrderedCommit: true, Workers: 1, MinBytes: 1, ChunkSize: 1}
-		return kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: brokers}), cfg, kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
-			arrived("ordered", msgs[0].Value)
+	for _, contender := range []string{"ordered", "repeatable"} {
+		cfg := kqbatch.Config{Topic: topic, Group: rig.Name(), Offset: "first", OrderedCommit: true, Workers: 1, MinBytes: 1, ChunkSize: 1, Repeatable: contender == "repeatable"}
+		consumer := kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: brokers}), cfg, kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
+			arrived(contender, msgs[0].Value)
 			return nil
-		}), kqbatch.WithLogger(slog.New(slog.DiscardHandler))).Run(consuming)
-	})
+		}), kqbatch.WithLogger(slog.New(slog.DiscardHandler)), kqbatch.WithHooks(kqbatch.Hooks{OnCommit: func(c kqbatch.CommitEvent) {
+			if cfg.Repeatable {
+				record(oneCommit, c.Duration)
+			}
+		}}))
+		consumers.Go(func() error { return consumer.Run(consuming) })
+	}
 	ticks := time.NewTicker(latencyGap)
 	defer ticks.Stop()
 	for i := range latencyWarm + latencyMessages {
@@ -83,11 +91,14 @@ func runLatency(ctx context.Context, w io.Writer, brokers []string) error {
 	}
 	time.Sleep(time.Second)
 	stop()
-	if consumers.Wait() != nil || len(delays["ordered"]) != latencyMessages || len(delays["franz-poll"]) != latencyMessages {
-		return fmt.Errorf("of %d messages, %d and %d arrived", latencyMessages, len(delays["ordered"]), len(delays["franz-poll"]))
+	if err := consumers.Wait(); err != nil {
+		return err
 	}
 	header(w, "Contender", "Median, ms", "p99, ms")
-	for _, contender := range []string{"ordered", "franz-poll"} {
+	for _, contender := range []string{"ordered", "franz-poll", "repeatable", oneCommit} {
+		if n := len(delays[contender]); n != latencyMessages && contender != oneCommit {
+			return fmt.Errorf("%s has had %d of %d messages", contender, n, latencyMessages)
+		}
 		sorted := slices.Sorted(slices.Values(delays[contender]))
 		fmt.Fprintf(w, "| %s | %.2f | %.2f |\n", contender, 1e3*sorted[len(sorted)/2].Seconds(), 1e3*sorted[len(sorted)*99/100].Seconds())
 	}

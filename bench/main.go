@@ -33,6 +33,7 @@ var (
 	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
 	pipes   = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
 	latency = flag.Bool("latency", false, "run only the row of latency")
+	full    = flag.Bool("full", false, "run only the row of full batches in little memory")
 	before  = flag.String("before", "", "pair the first contender of each row with itself in this build of the benchmark, from another commit")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
@@ -116,6 +117,8 @@ func run(ctx context.Context) error {
 		return runExact(ctx, os.Stdout, brokers)
 	case *pipes:
 		return runPipe(ctx, os.Stdout, brokers)
+	case *full:
+		return runFull(ctx, os.Stdout, brokers)
 	case *latency:
 		return runLatency(ctx, os.Stdout, brokers)
 	case *flows:

@@ -75,11 +75,11 @@ func matrix() []row {
 		return workload{Data: data, Processors: processors, Blocked: true, Duration: 3 * time.Second}
 	}
 	rows := []row{
-		{"slow", "Sink takes 20 ms; 1 partition", slow(singleData, nil), append([]string{"ordered-skip", "parallel-consumer"}, allInGo...)},
+		{"slow", "Sink takes 20 ms; 1 partition", slow(singleData, nil), append([]string{"ordered-skip", "repeatable", "parallel-consumer"}, allInGo...)},
 		{"stragglers", "The same, but 1 % of batches take 500 ms", slow(singleData, func(w *workload) { w.Stragglers, w.Duration = true, 5*time.Second }),
 			[]string{"ordered", "ordered-skip", "franz-wait-all", "franz-wait-all-x8", "franz-wait-all-x32", "parallel-consumer"}},
 		{"distant", "Sink takes 20 ms; 20 ms round trip to the broker", slow(singleData, func(w *workload) { w.RoundTrip = 20 * time.Millisecond }),
-			[]string{"ordered", "ordered-skip", "clamped", "franz-wait-all"}},
+			[]string{"ordered", "ordered-skip", "repeatable", "clamped", "franz-wait-all"}},
 		{"by-key", "Sink takes 20 ms; 10,000 uniform keys in order", slow(singleData, nil), []string{"ordered-key", "ordered-key-skip", "parallel-consumer-key"}},
 		{"by-key-zipf", "Sink takes 20 ms; 10,000 Zipf keys in order", slow(dataset{Name: "zipf", Partitions: 1, Messages: 500_000, Keys: "zipf"}, nil), []string{"ordered-key"}},
 		{"by-partition", "Sink takes 20 ms; 16 partitions in order", slow(dataset{Name: "sixteen", Partitions: 16, Messages: 800_000}, nil), []string{"ordered-partition", "sarama"}},
