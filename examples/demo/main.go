@@ -1,5 +1,6 @@
 // Command demo drains one topic through a slow sink twice, in clamped mode and
-// with OrderedCommit, and checks that each run saw every message exactly once.
+// with OrderedCommit, and checks that each run saw every message exactly once. It then
+// crashes a consumer under live traffic, with and without Repeatable, and counts the duplicates.
 package main
 
 import (
@@ -34,7 +35,7 @@ const (
 )
 
 func main() {
-	brokers := flag.String("brokers", "", "comma-separated brokers, on which a topic is created and deleted (default: an embedded broker)")
+	brokers := flag.String("brokers", "", "comma-separated brokers, on which topics are created and deleted (default: an embedded broker)")
 	messages := flag.Int("messages", 96_000, "messages in the topic")
 	flag.Parse()
 	log.SetFlags(0)
@@ -65,10 +66,13 @@ func run(ctx context.Context, out io.Writer, brokers string, messages int) error
 	}
 	defer admin.Close()
 	topic := "kqbatch-demo-" + strings.ToLower(rand.Text()[:8])
-	if _, err := admin.CreateTopic(ctx, 1, -1, nil, topic); err != nil {
-		return fmt.Errorf("creating a topic on %v: %w", addrs, err)
+	topics := []string{topic, topic + "-plain", topic + "-repeatable"}
+	defer admin.DeleteTopics(context.WithoutCancel(ctx), topics...) //nolint:errcheck // best effort
+	for _, name := range topics {
+		if _, err := admin.CreateTopic(ctx, 1, -1, nil, name); err != nil {
+			return fmt.Errorf("creating a topic on %v: %w", addrs, err)
+		}
 	}
-	defer admin.DeleteTopic(context.WithoutCancel(ctx), topic) //nolint:errcheck // best effort
 
 	k := kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: addrs})
 	if err := fill(ctx, k.NewProducer(topic), messages); err != nil {
@@ -88,7 +92,12 @@ func run(ctx context.Context, out io.Writer, brokers string, messages int) error
 		return err
 	}
 	fmt.Fprintf(out, "OrderedCommit with %d processors ran at %.1f times the clamped rate\n", processors, ordered/clamped)
-	return nil
+
+	fmt.Fprintf(out, "\n%d crashes under live traffic; the sink ignores a batch whose id it has had\n", crashes)
+	if err := showCrashes(ctx, out, addrs, topics[1], false); err != nil {
+		return err
+	}
+	return showCrashes(ctx, out, addrs, topics[2], true)
 }
 
 func fill(ctx context.Context, producer *kqbatch.Producer, n int) error {

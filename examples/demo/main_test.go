@@ -13,5 +13,6 @@ func TestDemoChecksBothModes(t *testing.T) {
 	require.NoError(t, run(t.Context(), &out, "", 3210))
 	assert.Equal(t, 2, strings.Count(out.String(), " 0 lost, 0 repeated"))
 	assert.Contains(t, out.String(), "times the clamped rate")
+	assert.Regexp(t, `ids made of offsets .* 0 lost, [1-9]\d* duplicates\nRepeatable .* 0 lost, 0 duplicates`, out.String())
 	assert.NotContains(t, out.String(), "\r", "a progress bar is for a terminal")
 }
