@@ -8,9 +8,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"os/user"
 	"path/filepath"
-	"strconv"
 	"syscall"
 	"testing"
 
@@ -85,7 +83,7 @@ func newPostgres(start func(*Postgres) error) (*Postgres, error) {
 	if err != nil { // a test's TempDir is closed to other users
 		return nil, err
 	}
-	err = p.findOwner()
+	p.owner, err = dropRoot(p.dir) // PostgreSQL refuses to run as root
 	if err == nil {
 		err = start(p)
 	}
@@ -94,20 +92,6 @@ func newPostgres(start func(*Postgres) error) (*Postgres, error) {
 		return nil, err
 	}
 	return p, nil
-}
-
-func (p *Postgres) findOwner() error {
-	if os.Geteuid() == 0 { // which PostgreSQL refuses
-		nobody, err := user.Lookup("nobody")
-		if err != nil {
-			return err
-		}
-		uid, _ := strconv.Atoi(nobody.Uid)
-		gid, _ := strconv.Atoi(nobody.Gid)
-		p.owner = &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
-		return os.Chown(p.dir, uid, gid)
-	}
-	return nil
 }
 
 func (p *Postgres) ctl(args ...string) error { return p.run("pg_ctl", args...) }
