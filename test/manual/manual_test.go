@@ -43,6 +43,7 @@ var (
 	pool      *pgxpool.Pool
 	sink      *kqpg.Sink
 	insert    func(context.Context, Order) error
+	writeUnlessKnown func(context.Context, string, []kafka.Message) error
 	// The shape of AWS's package, which no module here depends on.
 	signer struct{ GenerateAuthToken func(context.Context, string) (string, int64, error) }
 )
