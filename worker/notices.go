@@ -22,8 +22,8 @@ func (w *Worker) report(notice core.Notice) {
 		w.log.Warn("the buffer is full while a processor is idle, so batches go before they are full; raise BufferLen or BufferBytes for larger ones",
 			"batch", n.Size, "chunk_size", w.cfg.ChunkSize, "buffer_len", w.cfg.BufferLen, "buffered_bytes", n.BufferedBytes)
 	case core.OversizedBatch:
-		w.log.Warn("one batch takes more memory than BufferBytes, and so runs alone; set ChunkBytes for smaller ones, or raise BufferBytes",
-			"batch", n.Size, "buffered_bytes", n.BufferedBytes)
+		w.log.Warn("one batch will take more memory than BufferBytes, and so run alone; set ChunkBytes for smaller ones, or raise BufferBytes",
+			"batch_bytes", n.Bytes, "chunk_size", w.cfg.ChunkSize)
 	case core.Stalled:
 		w.log.Warn("the commit window is stalled behind one batch", "offsets", n.Extents.String(), "age", age(n.Started),
 			"attempts", n.Attempts, "last_error", textOf(n.Err), "window_used", n.WindowUsed, "window", w.cfg.Window)

@@ -1,6 +1,7 @@
 package buffer
 
 import (
+	"slices"
 	"time"
 
 	"github.com/kqbatch/kqbatch/internal/alarm"
@@ -19,7 +20,7 @@ type lean struct {
 	on        bool
 	sample    sample    // of all partitions
 	nextTick  time.Time // when every partition is looked at again; zero if nothing needs that
-	crowdedAt time.Time // when the partial batches would last have filled half of the buffer
+	crowdedAt time.Time // when the mode was last needed; it ends two flush intervals later
 
 	queue     []*Partition // that wait for memory, the next first
 	fills     []*Partition // that are being fetched, the oldest first
@@ -44,9 +45,14 @@ func (b *Buffer) hasLargeBatches() bool {
 	return b.estimateOf(b.lean.sample).batchMemory() >= float64(min(largeBatch, b.cfg.BufferBytes/largeShare))
 }
 
-// Oversized reports whether lean mode has let a part grow beyond the whole buffer.
-func (b *Buffer) Oversized(part *Part) bool {
-	return b.lean.on && b.estimate(part.partition).memory*float64(part.left) > float64(b.cfg.BufferBytes)
+// Oversized returns what a batch that is being fetched is likely to take, if that is more than the whole buffer.
+func (b *Buffer) Oversized() (bytes int, oversized bool) {
+	if len(b.lean.fills) == 0 {
+		return 0, false
+	}
+	p := b.lean.fills[0]
+	bytes = b.memoryFor(p, b.until(p, 1)-p.next+int64(p.Waiting()))
+	return bytes, bytes > b.cfg.BufferBytes
 }
 
 // Deadline returns when Admit has more to do, or zero.
@@ -55,7 +61,7 @@ func (b *Buffer) Deadline() time.Time { return b.lean.nextTick }
 // reviewFills moves the partitions on that have changed, and at each tick all of them.
 func (b *Buffer) reviewFills(now time.Time, done *Admission) {
 	l := &b.lean
-	if !l.on && !b.sawLarge && b.currentTier() < b.ceiling(true, false) {
+	if !l.on && !b.sawLarge && b.currentTier() < degradedTier {
 		l.nextTick = time.Time{}
 		return
 	}
@@ -76,32 +82,40 @@ func (b *Buffer) reviewFills(now time.Time, done *Admission) {
 	}
 }
 
-// chooseMode begins lean mode when less than half of a full buffer is batches that can run. It
-// ends the mode when the partial batches would have fitted in half of it, for two flush intervals.
-// Ranges keep the mode on from the first sign of a shortage, which may be of the room for large blocks.
+// chooseMode begins or ends lean mode. Ranges keep it on from the first sign of a shortage, which
+// may be of the room for large blocks.
 func (b *Buffer) chooseMode(now time.Time, done *Admission) {
-	var runnable, partial int
-	replaying := false
+	l := &b.lean
+	if b.clogged() || l.on && b.crowded() {
+		l.crowdedAt = now
+	}
+	lately := now.Sub(l.crowdedAt) < 2*b.cfg.FlushInterval
+	b.setMode(lately && b.hasLargeBatches() || slices.ContainsFunc(b.partitions, (*Partition).Replaying), done)
+}
+
+// clogged reports whether the buffer is full, and less than half of it is batches that can run.
+func (b *Buffer) clogged() bool {
+	runnable := 0
 	for _, p := range b.partitions {
-		replaying = replaying || p.Replaying()
 		if p.runnable() {
 			runnable += p.bytes
 		}
+	}
+	return b.currentTier() >= b.ceiling(false, false) && runnable < b.cfg.BufferBytes/2
+}
+
+// crowded reports whether the partitions' next batches would fill half of the buffer, if they were all here.
+func (b *Buffer) crowded() bool {
+	bytes := 0
+	for _, p := range b.partitions {
 		batch := b.estimate(p)
 		unread := min(p.readable()-p.next, int64(batch.batchLen*batch.offsets))
-		partial += b.memoryFor(p, unread+int64(p.Waiting()))
-		partial = min(partial, b.cfg.BufferBytes)
+		bytes += b.memoryFor(p, unread+int64(p.Waiting()))
+		if bytes >= b.cfg.BufferBytes/2 {
+			return true
+		}
 	}
-	half := b.cfg.BufferBytes / 2
-	full := b.currentTier() >= b.ceiling(false, false)
-	on := full && runnable < half
-	if partial >= half || !b.lean.on {
-		b.lean.crowdedAt = now
-	}
-	if b.lean.on {
-		on = now.Sub(b.lean.crowdedAt) < 2*b.cfg.FlushInterval
-	}
-	b.setMode(on && b.hasLargeBatches() || replaying, done)
+	return false
 }
 
 // runnable reports whether p's memory is of batches that will soon free it.

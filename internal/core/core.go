@@ -179,6 +179,9 @@ func (c *Core) Finish(now time.Time) *Ready {
 	}
 	c.ready.Effects = c.buffer.Effects()
 	c.alarm.Set(c.buffer.Deadline())
+	if bytes, oversized := c.buffer.Oversized(); oversized {
+		c.warnOnce(OversizedBatch{bytes})
+	}
 
 	c.ready, c.spare = Ready{Calls: emptied(c.spare.Calls), Ends: emptied(c.spare.Ends)}, c.ready
 	return &c.spare

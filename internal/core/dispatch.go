@@ -241,7 +241,9 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 	default:
 		c.cutOldest(b, next)
 	}
-	c.warnOfSize(b, next.why)
+	if next.why == sched.BufferFull && b.Size < c.cfg.ChunkSize {
+		c.warnOnce(ShortBatch{b.Size, c.buffer.Bytes()})
+	}
 
 	c.calls.waitingSince = time.Time{}
 	c.track(b)
@@ -254,20 +256,12 @@ func (c *Core) cut(now time.Time, next choice) *Batch {
 	return b
 }
 
-// warnOfSize tells of the first batch that shows the buffer to be too small.
-func (c *Core) warnOfSize(b *Batch, why sched.Reason) {
-	size := ShortBatch{b.Size, c.buffer.Bytes()}
-	switch {
-	case c.calls.warned:
-		return
-	case why == sched.BufferFull && b.Size < c.cfg.ChunkSize:
-		c.notify(size)
-	case c.buffer.Oversized(&b.parts[0].Part):
-		c.notify(OversizedBatch(size))
-	default:
-		return
+// warnOnce tells of the first batch that shows the buffer to be too small.
+func (c *Core) warnOnce(n Notice) {
+	if !c.calls.warned {
+		c.calls.warned = true
+		c.notify(n)
 	}
-	c.calls.warned = true
 }
 
 // rememberWait notes since when p's partial batch has waited, before that is dropped.

@@ -24,8 +24,8 @@ type (
 	CutsDropped struct{ Partition record.Partition }
 	// ShortBatch is the first batch that a bound of the buffer has cut before its time.
 	ShortBatch struct{ Size, BufferedBytes int }
-	// OversizedBatch is the first batch of one partition that is larger than the whole buffer.
-	OversizedBatch ShortBatch
+	// OversizedBatch is the first batch of one partition that will be larger than the whole buffer.
+	OversizedBatch struct{ Bytes int }
 	// Stalled is the oldest batch, once it has held the commit back for too long.
 	Stalled struct {
 		BatchView
