@@ -133,15 +133,15 @@ func (b *Buffer) nextFillState(now time.Time, p *Partition) fillState {
 	switch {
 	case p.number == 0 || p.status.Stopped || p.status.Blocked:
 		return parked
-	case f.state == filling && !complete && p.next < b.until(p, f.batches):
+	case f.state == filling && !complete && p.next < b.until(p, f.batches): // its full batches are cut meanwhile
 		return filling
-	case p.hasBatch(), f.state == fetched && p.Waiting() > 0:
+	case p.hasBatch(), f.state == fetched && p.Waiting() > 0: // one that is due stays so, whatever the log gains
 		return fetched
 	case len(p.inbox) > 0: // the next admission will tell
 		return f.state
 	case complete && due && p.Waiting() > 0:
 		return fetched
-	case complete:
+	case complete: // there is nothing to fetch, or less than the estimate said
 		return parked
 	case f.state == queued, b.ripe(now, p):
 		return queued
@@ -238,18 +238,20 @@ func (b *Buffer) grantFills() {
 }
 
 // mayOverdraw reports whether no batch is about to free its memory, and those that are stuck leave
-// some. So the buffer is never more than one batch over its bound, even in an outage.
+// some. The partition that has the most does not count, so that one cannot hold all the others.
+// The buffer is thus never more than two batches over its bound, even in an outage.
 func (b *Buffer) mayOverdraw() bool {
-	stuck := 0
+	var stuck, most int
 	for _, p := range b.partitions {
 		if p.runnable() && p.bytes > 0 {
 			return false
 		}
 		if p.lanes.parts > 0 {
 			stuck += p.bytes
+			most = max(most, p.bytes)
 		}
 	}
-	return stuck < b.cfg.BufferBytes
+	return stuck-most < b.cfg.BufferBytes
 }
 
 func (b *Buffer) leanCredit(p *Partition, credit *source.FetchCredit) {

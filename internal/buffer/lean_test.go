@@ -134,7 +134,31 @@ func TestLargeBatchesAreFullOrDueInLittleMemory(t *testing.T) {
 	})
 }
 
-func TestAnOutageTakesOneBatchMoreThanTheBuffer(t *testing.T) {
+func TestOneStuckBatchThatIsLargerThanTheBufferHoldsNoOtherPartition(t *testing.T) {
+	const batchLen = 100
+	m := newMarket(Config{ChunkSize: batchLen, BufferBytes: 10_000, FlushInterval: time.Second}, 2)
+	stuck, healthy := m.feeds[0], m.feeds[1]
+	stuck.written = make([]time.Time, batchLen)
+	for step := range 100 {
+		m.now = m.now.Add(250 * time.Millisecond)
+		m.serve(stuck)
+		m.cut(t, stuck, 1)
+		m.SetStatus(stuck.Partition, Status{Degraded: stuck.delivered > 0})
+		m.out = nil
+		if step == 10 {
+			require.EqualValues(t, batchLen, stuck.delivered)
+			healthy.written = make([]time.Time, 250)
+		}
+		m.serve(healthy)
+		m.cut(t, healthy, 1)
+		for _, part := range m.out {
+			m.Release(&part, part.Runs)
+		}
+	}
+	require.EqualValues(t, 250, healthy.delivered)
+}
+
+func TestAnOutageTakesTwoBatchesMoreThanTheBuffer(t *testing.T) {
 	const batchLen = 100
 	m := newMarket(Config{ChunkSize: batchLen, BufferBytes: 50_000, FlushInterval: time.Second}, 50)
 	for range 200 {
@@ -147,5 +171,5 @@ func TestAnOutageTakesOneBatchMoreThanTheBuffer(t *testing.T) {
 		}
 	}
 	require.NotEmpty(t, m.out)
-	require.LessOrEqual(t, m.peak, 50_000+(batchLen+blockLen)*messageCost)
+	require.LessOrEqual(t, m.peak, 50_000+2*(batchLen+blockLen)*messageCost)
 }
