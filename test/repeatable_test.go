@@ -212,6 +212,14 @@ func TestALogThatRegrewInsideARangeDoesNotComeUnderItsID(t *testing.T) {
 	}
 }
 
+func TestCommitIntervalDoesNotLeaveAnOrderedPartitionOneBatchInEach(t *testing.T) {
+	w := newWorld(t, 1)
+	w.cfg.Repeatable, w.cfg.Ordering, w.cfg.CommitInterval = true, kqbatch.ByPartition, time.Hour
+	w.produce(0, 50)
+	w.start(succeed)
+	w.settled(50)
+}
+
 func TestCuttingStopsWhenTheMetadataIsFull(t *testing.T) {
 	w := newWorld(t, 1)
 	w.cfg.Repeatable, w.cfg.ChunkSize, w.cfg.CommitWindow = true, 1, 5000

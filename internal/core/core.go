@@ -110,7 +110,8 @@ func New(cfg Config) *Core {
 	c.calls.hung = map[record.Partition]int{}
 	c.commits = commit.New(commit.Config{
 		CommitAtOnce: cfg.CommitAtOnce, Interval: cfg.CommitInterval, Window: cfg.Window, MetadataLimit: resume.MaxLen,
-		PaceBarriers: cfg.Repeatable,
+		// Where nothing is cut ahead, that would leave a partition one batch in each interval.
+		PaceBarriers: cfg.Repeatable && cfg.Processors > 1 && cfg.Order == resume.Unordered,
 	}, &c.alarm)
 	c.sched = sched.New(sched.Config{
 		Processors: cfg.Processors, Window: cfg.Window, ChunkSize: cfg.ChunkSize, ChunkBytes: cfg.ChunkBytes,
