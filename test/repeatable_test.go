@@ -67,6 +67,7 @@ func TestANewOwnerRepeatsTheOpenRangeWholeAndSkipsTheFinishedOne(t *testing.T) {
 	w := newWorld(t, 1)
 	first := w.leaveOpenCuts().of(0)
 	assert.False(t, first.Repeat)
+	assert.Equal(t, 1, w.logs.count("left with open ranges"))
 
 	w.cfg.ChunkSize, w.cfg.BufferBytes = 3, 500
 	w.produce(0, 6)
@@ -79,6 +80,7 @@ func TestANewOwnerRepeatsTheOpenRangeWholeAndSkipsTheFinishedOne(t *testing.T) {
 	assert.Equal(t, []int64{20, 21, 22}, calls.of(20).offsets)
 	m.stop()
 	assert.Empty(t, w.storedMetadata(), "a clean stop leaves no cut")
+	assert.Equal(t, 1, w.logs.count("left with open ranges"))
 }
 
 func TestNoBatchIsCalledBeforeItsRangeIsStored(t *testing.T) {

@@ -125,6 +125,9 @@ func (w *Worker) wake() {
 
 // unclean returns what a release left undone, or nil.
 func (w *Worker) unclean(r *core.Released) error {
+	if r.WithCuts > 0 {
+		w.log.Warn("partitions are left with open ranges; their next owner must be Repeatable too", "partitions", r.WithCuts)
+	}
 	var errs []error
 	if r.Cancelled > 0 {
 		errs = append(errs, fmt.Errorf("the drain did not finish in time; %d batches were cut short, and will be delivered again: %w", r.Cancelled, context.DeadlineExceeded))

@@ -53,6 +53,7 @@ type Released struct {
 	// loss, with any that were dispatched.
 	Uncommitted int
 	CommitErr   error // one of the causes
+	WithCuts    int   // partitions that are left with open cuts
 	Late        bool  // the drain's time was up
 }
 
@@ -304,6 +305,9 @@ func (c *Core) release(lost bool, uncommitted func(*partition) bool) {
 		r.Partitions = append(r.Partitions, p.id)
 		if uncommitted(p) {
 			r.Uncommitted++
+		}
+		if p.cuts != nil && p.cuts.EndsAfter(p.commit.Committed()) {
+			r.WithCuts++
 		}
 		if p.commitFailing() {
 			r.CommitErr = p.commit.Fault().Err
