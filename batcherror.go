@@ -13,6 +13,9 @@ import (
 // the others succeeded. Only those are retried or given up on. Begin with the zero value, Add
 // each failure, and return Err.
 //
+// Under Config.Repeatable it says instead that the call has written nothing. The others run
+// again under the same id, so a sink that had recorded the id would lose the retried ones.
+//
 // A nil or empty one is success. One that names messages may be wrapped. The whole call fails if it is
 // joined with an error of another kind, or if an error wraps a nil or empty one. It is
 // not safe for concurrent use.

@@ -64,6 +64,7 @@ func IsPermanent(err error) bool {
 
 // ErrNotAttempted names, in a BatchError, a message that the call has left out, for instance
 // because it follows a failed one. The message runs again, at no cost in attempts.
+// Under Config.Repeatable so does the whole call, which must have written nothing.
 var ErrNotAttempted = errors.New("the message was not attempted")
 
 func notAttempted(err error) bool { return errors.Is(err, ErrNotAttempted) }

@@ -156,7 +156,8 @@ func WithBisect(maxBad int) Option {
 }
 
 // WithPanicAsError makes a processor's panic an ordinary failure, a *PanicError.
-// Without it, a call that panics settles nothing and runs again, whatever MaxRetry is.
+// Without it, a call that panics settles nothing and runs again, whatever MaxRetry is. Under
+// Repeatable it does so in any case.
 func WithPanicAsError() Option { return func(o *options) { o.panicAsError = true } }
 
 // WithHooks adds hooks. It may be given more than once.

@@ -45,7 +45,7 @@ func run(ctx context.Context, brokers string, cfg kqbatch.Config) error {
 		return fmt.Errorf("creating the tables in DATABASE_DSN: %w", err)
 	}
 	go func() {
-		for range time.Tick(time.Hour) {
+		for range time.Tick(10 * time.Minute) { // not at once: the replays after a long stop go first
 			if err := s.prune(ctx, time.Now().Add(-keepIDs)); err != nil {
 				log.Print("pruning the ids: ", err)
 			}

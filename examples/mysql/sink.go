@@ -66,8 +66,8 @@ func (s *sink) write(ctx context.Context, batch kqbatch.BatchInfo, msgs []kafka.
 		return err
 	}
 	if batch.Time.UnixMilli() < floor {
-		return kqbatch.Fatal(fmt.Errorf("batch %s is older than the ids that are kept, so it may be written already; look for offsets %d to %d of %s/%d, and reset the group to one of the two",
-			batch.ID, batch.From, batch.To, batch.Topic, batch.Partition))
+		return kqbatch.Fatal(fmt.Errorf("batch %s is older than the ids that are kept, so it and those after it may be written already; delete the rows of %s/%d from offset %d on, and reset the group to there",
+			batch.ID, batch.Topic, batch.Partition, batch.From))
 	}
 	if err := insertEvents(ctx, tx, msgs); err != nil {
 		return err

@@ -105,7 +105,7 @@ func (s *starter) attempt() (starts []source.Start, groupErr error) {
 	}
 	s.choose(uncommitted, failures)
 	starts, commitErr := s.commitChosen(failures)
-	ends, _ := s.m.client.ListOffsets(s.live, marked, cluster.LogEnd, false) // one that is missing voids the metadata
+	ends, _ := s.m.client.ListOffsets(s.live, marked, cluster.LogEnd, false) // without one, SkipFinished skips nothing, and cuts are checked as they are read
 	for _, p := range unknown {
 		if pos, ok := committed[p]; ok {
 			end, known := ends[p]
