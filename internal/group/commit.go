@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -176,11 +177,18 @@ func (s *session) commit(ctx context.Context, generation int32, positions []sour
 		}
 		return ofGroup
 	})
-	if !answered && m.cfg.FenceCommits {
+	if !answered && !neverSent(err) && m.cfg.FenceCommits {
 		m.unanswered.Store(true)
 		s.lose(fmt.Errorf("a commit got no answer, so Repeatable needs a new member id: %w", err))
 	}
 	return codes, err
+}
+
+// neverSent reports whether a request has failed for want of a connection. franz-go dials again
+// for a request only if it has written none of it.
+func neverSent(err error) bool {
+	failure, ok := errors.AsType[*net.OpError](err)
+	return ok && failure.Op == "dial"
 }
 
 // commitRequest has the positions that the member may commit. It refuses those of a topic that is
