@@ -130,7 +130,7 @@ func (r *chaos) print(report check.Report) {
 		fmt.Printf("ids:            %s; %d messages written twice, %d repeated calls ignored, %d messages under a second id\n",
 			r.ids, report.Violations[check.Once], report.Ignored, report.Violations[check.OneID])
 	}
-	fmt.Printf("window: %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
+	fmt.Printf("window:         %d messages at its widest, of %d; %d generations ended unclean\n", report.WidestWindow, r.rules().Window, report.Unclean)
 	held, longest := r.stalls(report)
 	fmt.Printf("held:           %s\n", r.describe(held))
 	fmt.Printf("longest stall:  %s, with %s\n", r.describe(longest), r.causes(longest))

@@ -7,11 +7,11 @@ import (
 
 // A Batch is what a Repeatable consumer says of a call.
 type Batch struct {
-	ID string
-	Partition
-	From, To int64
-	Time     time.Time
-	Repeat   bool
+	ID        string
+	Partition Partition
+	From, To  int64
+	Time      time.Time
+	Repeat    bool
 }
 
 // ids is the replay's part of Repeatable.
