@@ -40,7 +40,7 @@ func (s *Sink) insert(ctx context.Context, id string, msgs []kafka.Message, fail
 			rest = append(rest, m)
 		}
 	}
-	if failures.Err() == nil || s.OffsetIDs { // without Repeatable, what is not named counts as written
+	if failures.Err() == nil || s.OffsetIDs && len(rest) > 0 { // without Repeatable, what is not named counts as written
 		s.unwritten.Delete(id)
 		s.Recorder.Inserted(id, check.Refs(rest...), CutShort(ctx))
 	}
