@@ -29,6 +29,7 @@ type Server struct {
 	env     []string
 	ready   func() bool // beyond an open port, if it is set
 	cmd     *exec.Cmd
+	ended   chan struct{}
 }
 
 // newServer makes a folder that the server may write to, and picks ports for it. The first is that of Addr.
@@ -82,7 +83,12 @@ func (s *Server) Start() error {
 		return fmt.Errorf("%w; .ci/servers installs it", err)
 	}
 	s.cmd = cmd
-	for deadline := time.Now().Add(2 * Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+	s.ended = make(chan struct{}, 1)
+	go func() {
+		_ = cmd.Wait() // the log says more
+		s.ended <- struct{}{}
+	}()
+	for deadline := time.Now().Add(2 * Patience); time.Now().Before(deadline) && len(s.ended) == 0; time.Sleep(50 * time.Millisecond) {
 		if s.listens() && (s.ready == nil || s.ready()) {
 			return nil
 		}
@@ -100,7 +106,7 @@ func (s *Server) listens() bool {
 func (s *Server) Kill() {
 	if s.cmd != nil {
 		_ = syscall.Kill(-s.cmd.Process.Pid, syscall.SIGKILL)
-		_ = s.cmd.Wait() // which reports the signal
+		<-s.ended
 		s.cmd = nil
 	}
 }
