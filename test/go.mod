@@ -15,24 +15,42 @@ require (
 )
 
 require (
+	github.com/ClickHouse/ch-go v0.76.0 // indirect
+	github.com/andybalholm/brotli v1.3.0 // indirect
+	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/emirpasic/gods v1.18.1 // indirect
+	github.com/go-faster/city v1.0.1 // indirect
+	github.com/go-faster/errors v0.8.0 // indirect
+	github.com/google/uuid v1.6.0 // indirect
 	github.com/jackc/pgpassfile v1.0.0 // indirect
 	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
 	github.com/jackc/puddle/v2 v2.2.3 // indirect
 	github.com/klauspost/compress v1.20.5 // indirect
+	github.com/paulmach/orb v0.14.0 // indirect
 	github.com/pierrec/lz4/v4 v4.1.34 // indirect
+	github.com/segmentio/asm v1.2.1 // indirect
+	github.com/shopspring/decimal v1.6.0 // indirect
 	github.com/xdg-go/pbkdf2 v1.0.0 // indirect
 	github.com/xdg-go/scram v1.1.2 // indirect
 	github.com/xdg-go/stringprep v1.0.4 // indirect
+	go.opentelemetry.io/otel v1.48.0 // indirect
+	go.opentelemetry.io/otel/trace v1.48.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.6 // indirect
+	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.44.0 // indirect
 )
 
 replace github.com/kqbatch/kqbatch => ../
 
 require (
+	github.com/ClickHouse/clickhouse-go/v2 v2.53.0
 	github.com/jackc/pgx/v5 v5.13.0
+	github.com/kqbatch/kqbatch/kqclickhouse v0.0.0-00010101000000-000000000000
 	github.com/kqbatch/kqbatch/kqpg v0.0.0-00010101000000-000000000000
 )
 
 replace github.com/kqbatch/kqbatch/kqpg => ../kqpg
+
+replace github.com/kqbatch/kqbatch/kqblob => ../kqblob
+
+replace github.com/kqbatch/kqbatch/kqclickhouse => ../kqclickhouse

@@ -14,7 +14,7 @@ import (
 // were above the library's own, the tests would run on code that users do not get.
 func TestUsersGetTheVersionsThatAreTested(t *testing.T) {
 	t.Parallel()
-	for _, module := range []string{"..", "../kqotel", "../kqpg"} {
+	for _, module := range []string{"..", "../kqotel", "../kqpg", "../kqblob", "../kqclickhouse"} {
 		versions := func(workspace string) []string {
 			list := exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{if not (or .Main .Replace)}}{{.Path}}@{{.Version}}{{end}}{{end}}", "./...")
 			list.Dir, list.Env = module, append(os.Environ(), "GOWORK="+workspace)

@@ -22,6 +22,17 @@ import (
 
 const module = "github.com/kqbatch/kqbatch"
 
+// modules has the folder of each one that users get.
+var modules = []string{"", "/kqotel", "/kqpg", "/kqblob", "/kqclickhouse"}
+
+func getAll(version string) []string {
+	command := []string{"go", "get"}
+	for _, dir := range modules {
+		command = append(command, module+dir+"@"+version)
+	}
+	return command
+}
+
 func run(t *testing.T, dir string, env []string, args ...string) string {
 	cmd := exec.Command(args[0], args[1:]...)
 	var stderr strings.Builder
@@ -33,7 +44,7 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 
 func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 	rig.NeedReal(t) // not for the broker's sake: `make test` should not need git or a module proxy
-	cluster, db := rig.New(t), rig.StartPostgres(t)
+	cluster, db, clickHouse := rig.New(t), rig.StartPostgres(t), rig.Serve(t, rig.ClickHouse)
 	root, head := run(t, ".", nil, "git", "rev-parse", "--show-toplevel"), run(t, ".", nil, "git", "rev-parse", "HEAD")
 	proxy := "file://" + filepath.Join(run(t, ".", nil, "go", "env", "GOMODCACHE"), "cache", "download") + "," + run(t, ".", nil, "go", "env", "GOPROXY")
 	work := t.TempDir()
@@ -52,20 +63,26 @@ func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 		assert.Equal(t, `got {"id":1} refused`, run(t, dir, env, "go", "run", "./base", cluster.Addrs[0], topic), route)
 		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./otel", cluster.Addrs[0], topic), route)
 		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./pg", cluster.Addrs[0], topic, db.URL), route)
+		assert.Equal(t, "1 .parquet", run(t, dir, env, "go", "run", "./blob", cluster.Addrs[0], topic), route)
+		assert.Equal(t, `got {"id":1}`, run(t, dir, env, "go", "run", "./clickhouse", cluster.Addrs[0], topic, clickHouse.Addr), route)
 		assert.EqualValues(t, 1, cluster.Committed(topic, topic)[0], route)
 		if route == "clone" {
 			tryEvents(t, cluster, dir, env)
 		}
 	}
 
-	try("clone", nil, []string{"go", "mod", "edit", "-replace", module + "=" + root, "-replace", module + "/kqotel=" + root + "/kqotel", "-replace", module + "/kqpg=" + root + "/kqpg"})
+	replace := []string{"go", "mod", "edit"}
+	for _, dir := range modules {
+		replace = append(replace, "-replace", module+dir+"="+root+dir)
+	}
+	try("clone", nil, replace)
 	try("git", []string{"GOPRIVATE=" + module, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + root + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module},
-		[]string{"go", "get", module + "@" + head, module + "/kqotel@" + head, module + "/kqpg@" + head})
+		getAll(head))
 
 	// That left module zips in the cache, which has the layout of a proxy.
 	version := run(t, filepath.Join(work, "git"), []string{"GOWORK=off", "GOMODCACHE=" + cache}, "go", "list", "-m", "-f", "{{.Version}}", module)
 	try("zip", []string{"GOMODCACHE=" + cache + "-2", "GOPROXY=file://" + filepath.Join(cache, "cache", "download") + "," + proxy},
-		[]string{"go", "get", module + "@" + version, module + "/kqotel@" + version, module + "/kqpg@" + version})
+		getAll(version))
 }
 
 // tryEvents runs the shortest complete example, and its unit test.

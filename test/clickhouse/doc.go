@@ -1,0 +1,2 @@
+// Package clickhouse tests kqclickhouse on ClickHouse's engine.
+package clickhouse
