@@ -18,7 +18,7 @@ test:
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
 test-kafka:
-	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/exactlyonce ./test/install ./examples/... ./kqotel
+	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/exactlyonce ./test/clickhouse ./test/install ./examples/... ./kqotel
 
 test-protocols:
 	for protocol in cooperative server-side; do \
@@ -50,6 +50,7 @@ chaos:
 
 exactly-once:
 	go run ./test/cmd/withkafka go test -count=1 -v -timeout 30m ./examples/billing -messages 1000000 -kills 100
+	go run ./test/cmd/withkafka go test -count=1 -v -timeout 30m ./examples/archive ./examples/clickhouse -run AfterKills -messages 1000000 -kills 50
 
 cost:
 	go test -count=1 ./internal/core -run TestCostIsFlat -v -cost
