@@ -34,6 +34,7 @@ var (
 	pipes   = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
 	latency = flag.Bool("latency", false, "run only the row of latency")
 	full    = flag.Bool("full", false, "run only the row of full batches in little memory")
+	sinks   = flag.Bool("sinks", false, "run only the rows of kqblob and kqclickhouse, on the servers that .ci/servers installs")
 	before  = flag.String("before", "", "pair the first contender of each row with itself in this build of the benchmark, from another commit")
 	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
@@ -117,6 +118,8 @@ func run(ctx context.Context) error {
 		return runExact(ctx, os.Stdout, brokers)
 	case *pipes:
 		return runPipe(ctx, os.Stdout, brokers)
+	case *sinks:
+		return runSinks(ctx, os.Stdout, brokers)
 	case *full:
 		return runFull(ctx, os.Stdout, brokers)
 	case *latency:
