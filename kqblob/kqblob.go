@@ -103,12 +103,13 @@ func (s *Sink) store(ctx context.Context, o object, repeat bool) error {
 	defer u.abort()
 	formatErr := s.format.Write(ctx, u, o.msgs)
 	each, named := kqbatch.ErrorsOf(formatErr, o.msgs)
-	if u.err == nil && named && cmp.Or(each...) == nil {
+	encoded := named && cmp.Or(each...) == nil
+	if u.err == nil && encoded {
 		u.finish()
 		formatErr = nil
 	}
 	switch {
-	case u.existed():
+	case s.existed(ctx, o.name, u.err):
 		return nil
 	case u.err != nil:
 		return storeError(o.name, u.err)

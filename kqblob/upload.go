@@ -66,12 +66,26 @@ func (u *upload) abort() {
 	}
 }
 
-// existed reports whether IfNotExist has refused the object. A bucket that is closed gives
-// the same code, but from NewWriter, so that is never taken for this.
-func (u *upload) existed() bool { return gcerrors.Code(u.err) == gcerrors.FailedPrecondition }
+// existed reports whether IfNotExist has refused an object. gocloud has the same code for S3's 409,
+// which says only that another write is under way, and for whatever else a store calls a precondition.
+// So the store is asked, if the sink has the right to.
+func (s *Sink) existed(ctx context.Context, name string, err error) bool {
+	if gcerrors.Code(err) != gcerrors.FailedPrecondition || s3Code(err) == "ConditionalRequestConflict" {
+		return false
+	}
+	exists, err := s.bucket.Exists(ctx, name)
+	return exists || gcerrors.Code(err) == gcerrors.PermissionDenied
+}
+
+func s3Code(err error) string {
+	var s3 interface{ ErrorCode() string }
+	if errors.As(err, &s3) {
+		return s3.ErrorCode()
+	}
+	return ""
+}
 
 // overloaded reports whether the store has asked for fewer requests, beyond its client's own retries.
 func overloaded(err error) bool {
-	var s3 interface{ ErrorCode() string }
-	return gcerrors.Code(err) == gcerrors.ResourceExhausted || errors.As(err, &s3) && s3.ErrorCode() == "SlowDown"
+	return gcerrors.Code(err) == gcerrors.ResourceExhausted || s3Code(err) == "SlowDown"
 }

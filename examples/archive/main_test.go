@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -86,6 +88,34 @@ func TestEachMessageIsThereOnceAfterKills(t *testing.T) {
 		FROM read_parquet('**/*', hive_partitioning = true)`)
 	t.Logf("%d objects; rows, distinct keys and right values: %s", objects, counts)
 	assert.Equal(t, fmt.Sprintf("[(%d, %[1]d, %[1]d)]", *messages), counts)
+}
+
+func TestOnlyAnObjectThatIsThereCountsAsWritten(t *testing.T) {
+	for _, tc := range []struct {
+		put, head int
+		code      string
+		written   bool
+	}{
+		{http.StatusConflict, http.StatusForbidden, "ConditionalRequestConflict", false},
+		{http.StatusPreconditionFailed, http.StatusNotFound, "PreconditionFailed", false},
+		{http.StatusPreconditionFailed, http.StatusOK, "PreconditionFailed", true},
+		{http.StatusPreconditionFailed, http.StatusForbidden, "PreconditionFailed", true},
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Method == http.MethodHead {
+				w.WriteHeader(tc.head)
+				return
+			}
+			w.WriteHeader(tc.put)
+			fmt.Fprintf(w, "<Error><Code>%s</Code></Error>", tc.code)
+		}))
+		sink := kqblob.New(open(t, &rig.Server{Addr: server.Listener.Addr().String()}), kqblob.Parquet())
+		kqtest.Run(t, kqbatch.Config{Repeatable: true}, kqbatch.ProcessorFunc(func(ctx context.Context, msgs []kafka.Message) error {
+			assert.Equal(t, tc.written, sink.ProcessBatch(ctx, msgs) == nil, "%+v", tc)
+			return nil
+		}), []kafka.Message{{}})
+		server.Close()
+	}
 }
 
 func TestOnS3(t *testing.T) {
