@@ -97,6 +97,12 @@ func TestTheNameOfAnObjectIsAStoredFormat(t *testing.T) {
 	objects, err := New(nil, Parquet()).objectsOf(batch, nil)
 	require.NoError(t, err)
 	assert.Equal(t, "orders/dt=2026-02-01/hour=00/00007-0000000000000000100-0000000000000abc-100-300.parquet", objects[0].name)
+
+	byValue := WithFolders(func(m kafka.Message) ([]Folder, error) { return []Folder{{"who", string(m.Value)}}, nil })
+	objects, err = New(nil, Parquet(), byValue).objectsOf(batch, values("acme", "ACME"))
+	require.NoError(t, err)
+	assert.Equal(t, "orders/who=acme/00007-0000000000000000100-0000000000000abc-100-300-3f1166a29ed0.parquet", objects[0].name)
+	assert.NotEqual(t, objects[0].name, strings.ToLower(objects[1].name))
 }
 
 func TestWholeMessagesAreAStoredFormat(t *testing.T) {

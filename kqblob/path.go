@@ -2,6 +2,7 @@ package kqblob
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"fmt"
 	"strings"
 	"time"
@@ -93,7 +94,12 @@ func (s *Sink) name(batch kqbatch.BatchInfo, folders []Folder) (string, error) {
 	if extension != "" && !strings.HasPrefix(extension, ".") {
 		extension = "." + extension
 	}
-	return fmt.Sprintf("%s/%05d-%019d-%s%s", path, batch.Partition, batch.From, batch.ID, extension), nil
+	file := fmt.Sprintf("%05d-%019d-%s", batch.Partition, batch.From, batch.ID)
+	if s.folders != nil { // a file system that ignores case would take two of the batch's objects for one
+		sum := sha256.Sum256([]byte(path))
+		file += fmt.Sprintf("-%x", sum[:6])
+	}
+	return path + "/" + file + extension, nil
 }
 
 // escape also encodes a dot at the end, because gocloud would take "../" apart.
