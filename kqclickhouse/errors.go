@@ -36,18 +36,15 @@ func serverError(doing string, err error) error {
 	case overloads[exception.Code] != "":
 		return kqbatch.Throttled(wrapped, 0)
 	}
-	return &unquoted{doing, exception}
+	code := strings.TrimSpace(fmt.Sprint(exception.Code, " ", exception.CodeName))
+	return &unquoted{fmt.Sprintf("kqclickhouse: %s: error %s, whose text is in the server's log", doing, code), exception}
 }
 
-// unquoted leaves out the server's text, which may have a value of a row.
+// unquoted leaves out the text of its cause, which may have a value of a row.
 type unquoted struct {
-	doing     string
-	exception *clickhouse.Exception
+	text  string
+	cause error
 }
 
-func (e *unquoted) Unwrap() error { return e.exception }
-
-func (e *unquoted) Error() string {
-	code := strings.TrimSpace(fmt.Sprint(e.exception.Code, " ", e.exception.CodeName))
-	return fmt.Sprintf("kqclickhouse: %s: error %s, whose text is in the server's log", e.doing, code)
-}
+func (e *unquoted) Error() string { return e.text }
+func (e *unquoted) Unwrap() error { return e.cause }

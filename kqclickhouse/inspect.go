@@ -208,14 +208,14 @@ const clock = `(?i)\b(now|now64|nowInBlock|today|yesterday|current_timestamp|cur
 
 var clockCall = regexp.MustCompile(clock + `\(`)
 
-type column struct {
+type columnInfo struct {
 	Name        string `ch:"name"`
 	Kind        string `ch:"default_kind"`
 	Expression  string `ch:"default_expression"`
 	InPartition uint8  `ch:"is_in_partition_key"`
 }
 
-func (in *inspection) columnsOf(ctx context.Context, n name) (columns []column, err error) {
+func (in *inspection) columnsOf(ctx context.Context, n name) (columns []columnInfo, err error) {
 	err = in.conn.Select(ctx, &columns, "SELECT name, default_kind, default_expression, is_in_partition_key FROM system.columns WHERE database = ? AND table = ?", n.database, n.table)
 	return columns, err
 }
@@ -226,12 +226,12 @@ func (in *inspection) checkColumns(ctx context.Context, n name, d description, t
 	if err != nil {
 		return err
 	}
-	var selected []column
+	var selected []columnInfo
 	if through != nil {
 		selected, err = in.columnsOf(ctx, through.name)
 	}
 	for _, c := range columns {
-		given := through == nil && c.Kind != "MATERIALIZED" || slices.ContainsFunc(selected, func(s column) bool { return s.Name == c.Name })
+		given := through == nil && c.Kind != "MATERIALIZED" || slices.ContainsFunc(selected, func(s columnInfo) bool { return s.Name == c.Name })
 		switch {
 		case c.InPartition == 0:
 		case !given && clockCall.MatchString(c.Expression):

@@ -44,7 +44,8 @@ func WithSettings(settings clickhouse.Settings) Option {
 //
 // rows appends the rows of the messages, with every column that is not MATERIALIZED or an ALIAS. They
 // must depend on the messages alone. The sink sends them, so Send, Flush and Close do nothing there.
-// rows answers as a processor does, and after any error nothing is sent.
+// rows answers as a processor does, and after any error nothing is sent. Once one row has been
+// refused, appending returns kqbatch.ErrNotAttempted.
 func New(conn driver.Conn, table string, rows func(context.Context, driver.Batch, []kafka.Message) error, opts ...Option) *Sink {
 	s := &Sink{conn: conn, table: table, rows: rows}
 	for _, opt := range opts {
@@ -104,17 +105,11 @@ func (s *Sink) build(ctx context.Context, l *layout, token string, msgs []kafka.
 			_ = block.Abort()
 		}
 	}()
-	err = s.rows(ctx, oneBlock{block}, msgs)
-	if each, named := kqbatch.ErrorsOf(err, msgs); !named || cmp.Or(each...) != nil {
+	err = s.rows(ctx, &oneBlock{Batch: block}, msgs)
+	each, named := kqbatch.ErrorsOf(err, msgs)
+	if appended := named && cmp.Or(each...) == nil; !appended {
 		return nil, err
 	}
 	built = true
 	return block, nil
 }
-
-// oneBlock keeps the rows together. Each block gets a token of its own, so those of a replay would not match.
-type oneBlock struct{ driver.Batch }
-
-func (oneBlock) Flush() error { return nil }
-func (oneBlock) Send() error  { return nil }
-func (oneBlock) Close() error { return nil }

@@ -183,6 +183,19 @@ var tests = map[string]func(*testing.T, database){
 		assert.Len(t, result.Failed, 1)
 		assert.Equal(t, []int{9, 0}, []int{d.count("db.t"), d.count("db.t WHERE n = 3")})
 	},
+	"a row that is refused blames no other, and is not quoted": func(t *testing.T, d database) {
+		d.exec("CREATE TABLE db.t (kind Enum8('good' = 1)) ENGINE = MergeTree ORDER BY kind" + window + "100")
+		result := d.run(kqclickhouse.New(d, d.sql("db.t"), func(_ context.Context, block driver.Batch, msgs []kafka.Message) error {
+			var failed kqbatch.BatchError
+			for _, m := range msgs {
+				failed.Add(m, kqbatch.Permanent(block.Append(map[bool]string{true: "secret", false: "good"}[m.Offset%4 == 3])))
+			}
+			return failed.Err()
+		}))
+		require.Len(t, result.Failed, 2)
+		assert.EqualError(t, result.Failed[0].Err, `kqclickhouse: the column "kind" does not take the row's value`)
+		assert.Equal(t, 8, d.count("db.t"))
+	},
 	"too many parts pause the consumer, and no error quotes a row": func(t *testing.T, d database) {
 		d.exec("CREATE TABLE db.t (n Int64) ENGINE = MergeTree ORDER BY n"+window+"100, parts_to_throw_insert = 1", "SYSTEM STOP MERGES db.t",
 			"INSERT INTO db.t SETTINGS async_insert = 0 VALUES (1)",
