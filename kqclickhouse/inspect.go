@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -18,10 +19,11 @@ import (
 
 // A layout is where an insert goes.
 type layout struct {
-	tables   []table // the sink's own, and then the targets of its materialized views
-	settings clickhouse.Settings
-	idColumn string // empty unless counting by it tells what has been inserted
-	expires  bool   // the table has a TTL
+	tables      []table // the sink's own, and then the targets of its materialized views
+	settings    clickhouse.Settings
+	idColumn    string // empty unless counting by it tells what has been inserted
+	expires     bool   // the table has a TTL
+	partitioned bool   // and so a block can land in part
 }
 
 // A table remembers the tokens of its last blocks.
@@ -157,8 +159,15 @@ func (in *inspection) visit(ctx context.Context, n name, through *view) error {
 		in.refuse("%v has the engine %s, which ignores the token; insert into a table of the MergeTree family", n, d.engine)
 		return nil
 	}
-	if err := in.checkColumns(ctx, n, d, through); err != nil {
+	columns, err := in.columnsOf(ctx, n)
+	if err == nil {
+		err = in.checkPartitionKey(ctx, n, columns, through)
+	}
+	if err != nil {
 		return err
+	}
+	if through == nil {
+		in.findIDColumn(d, columns)
 	}
 	if slices.ContainsFunc(in.tables, func(t table) bool { return t.name == n }) {
 		return nil
@@ -203,49 +212,61 @@ func (in *inspection) windowOf(n name, d description) table {
 	return t
 }
 
-// clock matches a function whose result differs between two inserts.
-const clock = `(?i)\b(now|now64|nowInBlock|today|yesterday|current_timestamp|current_date|rand\w*|generateUUID\w*)\b`
-
-var clockCall = regexp.MustCompile(clock + `\(`)
-
 type columnInfo struct {
 	Name        string `ch:"name"`
+	Type        string `ch:"type"`
 	Kind        string `ch:"default_kind"`
 	Expression  string `ch:"default_expression"`
 	InPartition uint8  `ch:"is_in_partition_key"`
 }
 
 func (in *inspection) columnsOf(ctx context.Context, n name) (columns []columnInfo, err error) {
-	err = in.conn.Select(ctx, &columns, "SELECT name, default_kind, default_expression, is_in_partition_key FROM system.columns WHERE database = ? AND table = ?", n.database, n.table)
+	err = in.conn.Select(ctx, &columns, "SELECT name, type, default_kind, default_expression, is_in_partition_key FROM system.columns WHERE database = ? AND table = ?", n.database, n.table)
 	return columns, err
 }
 
-// checkColumns refuses a partition key that is made from the clock: a token counts only within its partition.
-func (in *inspection) checkColumns(ctx context.Context, n name, d description, through *view) error {
-	columns, err := in.columnsOf(ctx, n)
-	if err != nil {
-		return err
+// checkPartitionKey refuses one that is made from the clock. through is nil for the sink's own table.
+func (in *inspection) checkPartitionKey(ctx context.Context, n name, columns []columnInfo, through *view) error {
+	expressions := map[string]string{} // of the columns that the server fills in
+	for _, c := range columns {
+		if c.Kind == "MATERIALIZED" || through != nil {
+			expressions[c.Name] = c.Expression
+		}
 	}
-	var selected []columnInfo
 	if through != nil {
-		selected, err = in.columnsOf(ctx, through.name)
+		given, err := in.columnsOf(ctx, through.name)
+		if err != nil {
+			return err
+		}
+		for _, c := range given {
+			delete(expressions, c.Name)
+		}
+		maps.Copy(expressions, selected(through.query))
+	}
+	dated := fromTheClock(expressions)
+	for _, c := range columns {
+		if c.InPartition == 0 || !dated[c.Name] {
+			continue
+		}
+		mend := fmt.Sprintf("ALTER TABLE %v MODIFY COLUMN", n)
+		if through != nil {
+			mend = fmt.Sprintf("ALTER TABLE %v MODIFY QUERY", through.name)
+		}
+		in.refuse("%v is partitioned by %s, which it takes from the clock, so a batch that comes again may land in another partition; use the message's time instead, with %s", n, quote(c.Name), mend)
+	}
+	return nil
+}
+
+// findIDColumn looks for a column by which the rows of a batch can be counted.
+func (in *inspection) findIDColumn(d description, columns []columnInfo) {
+	if !slices.Contains([]string{"MergeTree", "ReplicatedMergeTree", "SharedMergeTree"}, d.engine) { // the others merge rows away
+		return
 	}
 	for _, c := range columns {
-		given := through == nil && c.Kind != "MATERIALIZED" || slices.ContainsFunc(selected, func(s columnInfo) bool { return s.Name == c.Name })
-		switch {
-		case c.InPartition == 0:
-		case !given && clockCall.MatchString(c.Expression):
-			in.refuse("%v is partitioned by %s, which is %s, so a batch that comes again may land in another partition; give it the message's time, and run: ALTER TABLE %[1]v MODIFY COLUMN %[2]s REMOVE %[4]s",
-				n, quote(c.Name), c.Expression, c.Kind)
-		case through != nil && regexp.MustCompile(clock+"\\([^,]* AS `?"+regexp.QuoteMeta(c.Name)+`\b`).MatchString(through.query):
-			in.refuse("%v is partitioned by %s, which the view takes from the clock; select the message's time instead, with ALTER TABLE %v MODIFY QUERY", n, quote(c.Name), through.name)
-		}
-		// The other engines merge rows away.
-		keepsRows := slices.Contains([]string{"MergeTree", "ReplicatedMergeTree", "SharedMergeTree"}, d.engine)
-		if through == nil && keepsRows && c.Kind == "MATERIALIZED" && strings.Contains(c.Expression, idExpression) {
+		if c.Kind == "MATERIALIZED" && c.Expression == idExpression && slices.Contains([]string{"String", "LowCardinality(String)"}, c.Type) {
 			in.idColumn = c.Name
-			in.expires = strings.Contains(d.clauses, " TTL ")
 		}
 	}
-	return err
+	in.expires = strings.Contains(d.clauses, " TTL ")
+	in.partitioned = strings.Contains(d.clauses, " PARTITION BY ")
 }

@@ -67,7 +67,10 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	if err != nil {
 		return err
 	}
-	landed, err := s.landedAndForgotten(ctx, l, batch)
+	earlier, err := s.pastOf(ctx, l, batch)
+	if err == nil {
+		err = earlier.requireSafe(ctx, batch)
+	}
 	if err != nil {
 		return err
 	}
@@ -77,8 +80,11 @@ func (s *Sink) ProcessBatch(ctx context.Context, msgs []kafka.Message) error {
 	}
 	defer block.Close()
 	rows := uint64(block.Rows())
-	if landed > 0 {
-		return l.requireWhole(batch, landed, rows)
+	switch {
+	case earlier.rows > 0 && earlier.forgetful != nil:
+		return l.requireWhole(batch, earlier.rows, rows)
+	case earlier.rows >= rows && len(l.tables) == 1: // a view may have failed, and then needs the insert again
+		return nil
 	}
 	if err := block.Send(); err != nil {
 		return serverError("inserting", err)

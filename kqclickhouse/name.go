@@ -41,11 +41,12 @@ var toClause = regexp.MustCompile(`^CREATE MATERIALIZED VIEW ` + identifier + `\
 
 var escaped = regexp.MustCompile(`\\(.)`)
 
+func unquote(text string) string {
+	return escaped.ReplaceAllString(strings.TrimSuffix(strings.TrimPrefix(text, "`"), "`"), "$1")
+}
+
 // targetOf returns the table that a materialized view writes to.
 func targetOf(view name, uuid, definition string) name {
-	unquote := func(text string) string {
-		return escaped.ReplaceAllString(strings.TrimSuffix(strings.TrimPrefix(text, "`"), "`"), "$1")
-	}
 	switch match := toClause.FindStringSubmatch(definition); {
 	case match != nil:
 		return name{unquote(match[3]), unquote(match[4])}

@@ -2,6 +2,7 @@ package kqclickhouse
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -19,32 +20,48 @@ const (
 	clockSlack = 5 * time.Second
 )
 
-// landedAndForgotten returns how many rows the table has of a batch whose token it may have
-// forgotten. It is 0 if the batch can be sent.
-func (s *Sink) landedAndForgotten(ctx context.Context, l *layout, batch kqbatch.BatchInfo) (uint64, error) {
+// A past is what is known of the earlier inserts of a batch.
+type past struct {
+	forgetful *table // one that may have forgotten the token, or nil
+	// counted says that rows is all that the table has of the batch. Without it, 0 means nothing.
+	counted bool
+	rows    uint64
+}
+
+// pastOf returns the zero value for a batch that is sure to be new.
+func (s *Sink) pastOf(ctx context.Context, l *layout, batch kqbatch.BatchInfo) (p past, err error) {
 	age := time.Since(batch.Time)
 	if !batch.Repeat && age < frozenTime {
-		return 0, nil
+		return p, nil
 	}
-	for _, t := range l.tables {
+	for i, t := range l.tables {
 		remembers, err := s.remembers(ctx, t, age+clockSlack)
-		switch {
-		case err != nil:
-			return 0, serverError("counting the blocks of "+t.String(), err)
-		case remembers:
-			continue
-		case l.idColumn != "":
-			return s.count(ctx, l, batch)
-		case batch.Repeat:
-			return 0, cannotTell(t, batch)
+		if err != nil {
+			return p, serverError("counting the blocks of "+t.String(), err)
 		}
-		select { // if it is still the owner then, nobody else has had the batch
-		case <-time.After(wakeTime):
-		case <-ctx.Done():
+		if !remembers {
+			p.forgetful = &l.tables[i]
 		}
-		return 0, ctx.Err()
 	}
-	return 0, nil
+	if l.idColumn != "" && (batch.Repeat || p.forgetful != nil) {
+		p.rows, p.counted, err = s.count(ctx, l, batch)
+	}
+	return p, err
+}
+
+// requireSafe returns nil if a batch that the table is not known to have may be sent.
+func (p past) requireSafe(ctx context.Context, batch kqbatch.BatchInfo) error {
+	switch {
+	case p.forgetful == nil, p.counted:
+		return nil
+	case batch.Repeat:
+		return cannotTell(*p.forgetful, batch)
+	}
+	select { // if this process is still the owner then, nobody else has had the batch
+	case <-time.After(wakeTime):
+	case <-ctx.Done():
+	}
+	return ctx.Err()
 }
 
 // remembers reports whether a table is sure to have every token of the last while.
@@ -66,13 +83,19 @@ func (s *Sink) remembers(ctx context.Context, t table, last time.Duration) (bool
 	return uint64(blocks) < t.window, err
 }
 
-// count returns the rows that the table has of a batch, under either of its tokens.
-func (s *Sink) count(ctx context.Context, l *layout, batch kqbatch.BatchInfo) (rows uint64, err error) {
-	query := fmt.Sprintf("SELECT count() FROM %v WHERE %s IN (?, ?)", l.tables[0], quote(l.idColumn))
-	if err := s.conn.QueryRow(ctx, query, batch.ID, secondToken(batch)).Scan(&rows); err != nil {
-		return 0, serverError("counting the rows of a batch", err)
+// count returns the rows that the table has of a batch, under either of its tokens. That is not sure
+// to be all if the table has been altered since the batch was cut: the column may be newer than the rows.
+func (s *Sink) count(ctx context.Context, l *layout, batch kqbatch.BatchInfo) (rows uint64, all bool, err error) {
+	own := l.tables[0]
+	var unalteredFor int64
+	query := fmt.Sprintf("SELECT count() FROM %v WHERE %s IN (?, ?)", own, quote(l.idColumn))
+	err = errors.Join(
+		s.conn.QueryRow(ctx, query, batch.ID, secondToken(batch)).Scan(&rows),
+		s.conn.QueryRow(ctx, "SELECT toInt64(now() - metadata_modification_time) FROM system.tables WHERE database = ? AND name = ?", own.database, own.table).Scan(&unalteredFor))
+	if err != nil {
+		return 0, false, serverError("counting the rows of a batch", err)
 	}
-	return rows, nil
+	return rows, rows > 0 || time.Duration(unalteredFor-1)*time.Second > time.Since(batch.Time), nil
 }
 
 func secondToken(batch kqbatch.BatchInfo) string { return batch.ID + "-again" }
@@ -83,8 +106,8 @@ func (s *Sink) confirm(ctx context.Context, l *layout, batch kqbatch.BatchInfo, 
 	if l.idColumn == "" || l.tables[0].replicated || l.expires {
 		return nil
 	}
-	landed, err := s.count(ctx, l, batch)
-	if err != nil {
+	landed, all, err := s.count(ctx, l, batch)
+	if err != nil || !all {
 		return err
 	}
 	if landed > 0 {
@@ -101,9 +124,14 @@ func (s *Sink) confirm(ctx context.Context, l *layout, batch kqbatch.BatchInfo, 
 	return nil
 }
 
+// whole reports whether so many of a batch's rows show that it has been inserted. Under a TTL, some may be gone again.
+func (l *layout) whole(landed, rows uint64) bool {
+	return landed >= rows || landed > 0 && (!l.partitioned || l.expires)
+}
+
 // requireWhole stops the consumer if only some of a batch's partitions have landed, and no token can complete it.
 func (l *layout) requireWhole(batch kqbatch.BatchInfo, landed, rows uint64) error {
-	if landed >= rows {
+	if l.whole(landed, rows) {
 		return nil
 	}
 	return kqbatch.Fatal(fmt.Errorf("kqclickhouse: %v has %d of the %d rows of %s; to have it inserted whole, run: DELETE FROM %[1]v WHERE startsWith(%[5]s, '%[6]s')",

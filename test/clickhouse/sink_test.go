@@ -112,13 +112,13 @@ var tests = map[string]func(*testing.T, database){
 		assert.Equal(t, []int{20, 20, 2}, []int{d.count("db.`my-events`"), d.count("db.`odd name`"), d.count("db.second")})
 	},
 	"a partition key from the clock is refused": func(t *testing.T, d database) {
-		d.exec("CREATE TABLE db.t (n Int64, day Date MATERIALIZED today()) ENGINE = MergeTree PARTITION BY day ORDER BY n" + window + "100")
+		d.exec("CREATE TABLE db.t (n Int64, at DateTime MATERIALIZED now(), day Date MATERIALIZED toDate(at)) ENGINE = MergeTree PARTITION BY day ORDER BY n" + window + "100")
 		assert.ErrorContains(t, d.run(d.sink("db.t")).Err, "is partitioned by `day`")
 
 		d.exec("CREATE TABLE db.u (n Int64) ENGINE = MergeTree ORDER BY n"+window+"100",
 			"CREATE TABLE db.w (n Int64, at DateTime) ENGINE = MergeTree PARTITION BY toDate(at) ORDER BY n"+window+"100",
-			"CREATE MATERIALIZED VIEW db.v TO db.w AS SELECT n, now() AS at FROM db.u")
-		assert.ErrorContains(t, d.run(d.sink("db.u")).Err, "takes from the clock")
+			"CREATE MATERIALIZED VIEW db.v TO db.w AS SELECT n, toDateTime(now64(3, 'UTC'), 'UTC') AS at FROM db.u")
+		assert.ErrorContains(t, d.run(d.sink("db.u")).Err, "MODIFY QUERY")
 		d.exec("ALTER TABLE db.v MODIFY QUERY SELECT n, toDateTime(n) AS at FROM db.u")
 		assert.NoError(t, d.run(d.sink("db.u")).Err)
 	},
@@ -151,8 +151,21 @@ var tests = map[string]func(*testing.T, database){
 	},
 	"a token without its rows does not lose the batch": func(t *testing.T, d database) {
 		d.exec("CREATE TABLE db.t (n Int64" + idColumn + ") ENGINE = MergeTree ORDER BY n" + window + "100")
+		time.Sleep(3 * time.Second) // or the column might be newer than the batch
 		require.NoError(t, d.runWith(d.sink("db.t"), func() { d.exec("DELETE FROM db.t WHERE true") }))
 		assert.Equal(t, 10, d.count("db.t"))
+	},
+	"a column that may not have the batch's id is not trusted": func(t *testing.T, d database) {
+		d.exec("CREATE TABLE db.t (n Int64, sum String MATERIALIZED hex(MD5(getSetting('insert_deduplication_token')))) ENGINE = MergeTree ORDER BY n" + window + "100")
+		time.Sleep(3 * time.Second)
+		require.NoError(t, d.run(d.sink("db.t")).Err)
+		require.NoError(t, d.run(kqbatch.ProcessorFunc(func(ctx context.Context, msgs []kafka.Message) error {
+			if batch, _ := kqbatch.BatchOf(ctx); batch.Repeat {
+				d.exec("ALTER TABLE db.t ADD COLUMN" + idColumn[1:])
+			}
+			return d.sink("db.t").ProcessBatch(ctx, msgs)
+		})).Err)
+		assert.Equal(t, 20, d.count("db.t"))
 	},
 	"a frozen owner's first call is checked too": func(t *testing.T, d database) {
 		d.exec("CREATE TABLE db.t (n Int64" + idColumn + ") ENGINE = MergeTree ORDER BY n" + window + "10")
@@ -221,12 +234,14 @@ func TestTheSink(t *testing.T) {
 	server := rig.Serve(t, rig.ClickHouse)
 	conn, err := clickhouse.Open(&clickhouse.Options{Protocol: clickhouse.HTTP, Addr: []string{server.Addr}})
 	require.NoError(t, err)
-	defer conn.Close()
+	t.Cleanup(func() { _ = conn.Close() })
 	databases := 0
 	for name, test := range tests {
 		databases++
+		own := fmt.Sprint("test", databases)
 		t.Run(name, func(t *testing.T) {
-			d := database{conn, t, fmt.Sprint("test", databases)}
+			t.Parallel()
+			d := database{conn, t, own}
 			d.exec("CREATE DATABASE " + d.name)
 			test(t, d)
 		})
