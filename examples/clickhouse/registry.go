@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 	"github.com/twmb/avro"
@@ -28,7 +29,14 @@ const schemaNotFound = 40403
 // A registry reads schemas from Confluent's API, and keeps them.
 type registry struct {
 	url     string
-	schemas sync.Map // by id
+	schemas sync.Map // a lookup for each id
+}
+
+// A lookup is a schema, or why its messages are refused. A refusal lasts for a minute: it would cost a request for each message.
+type lookup struct {
+	schema  *avro.Schema
+	refusal error
+	at      time.Time
 }
 
 // decode reads Confluent's wire format: a zero, the schema's id in four bytes, and the record. Only what
@@ -48,9 +56,18 @@ func (r *registry) decode(ctx context.Context, m kafka.Message) (e event, err er
 }
 
 func (r *registry) schema(ctx context.Context, id uint32) (*avro.Schema, error) {
-	if known, ok := r.schemas.Load(id); ok {
-		return known.(*avro.Schema), nil
+	known, _ := r.schemas.Load(id)
+	if l, ok := known.(lookup); ok && (l.refusal == nil || time.Since(l.at) < time.Minute) {
+		return l.schema, l.refusal
 	}
+	schema, err := r.resolve(ctx, id)
+	if err == nil || kqbatch.IsPermanent(err) {
+		r.schemas.Store(id, lookup{schema, err, time.Now()})
+	}
+	return schema, err
+}
+
+func (r *registry) resolve(ctx context.Context, id uint32) (*avro.Schema, error) {
 	text, err := r.fetch(ctx, id)
 	if err != nil {
 		return nil, err
@@ -62,7 +79,6 @@ func (r *registry) schema(ctx context.Context, id uint32) (*avro.Schema, error) 
 	if err != nil {
 		return nil, kqbatch.Permanent(fmt.Errorf("schema %d is not that of an event: %w", id, err))
 	}
-	r.schemas.Store(id, schema)
 	return schema, nil
 }
 
