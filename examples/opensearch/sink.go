@@ -89,7 +89,7 @@ func (s *sink) post(ctx context.Context, body io.Reader) ([]map[string]result, e
 }
 
 // badDocument has the errors that only a document causes. A closed index or a wrong name is a 400 too.
-var badDocument = []string{"mapper_parsing_exception", "document_parsing_exception", "strict_dynamic_mapping_exception", "not_x_content_exception", "illegal_argument_exception"}
+var badDocument = []string{"mapper_parsing_exception", "document_parsing_exception", "strict_dynamic_mapping_exception", "not_x_content_exception"}
 
 func (r result) err(deleted bool) error {
 	err := fmt.Errorf("OpenSearch answered %d, %s", r.Status, r.Error.Type)
