@@ -188,6 +188,7 @@ func TestOnlyASeekBackwardsGivesNewIDs(t *testing.T) {
 	mended.Store(true)
 	require.NoError(t, w.seek(m, 0))
 	w.until("both are written again", func() bool { return calls.len() == len(all)+2 })
+	w.caughtUp()
 	for _, call := range calls.all()[len(all):] {
 		assert.NotEqual(t, first.ID, call.ID)
 		assert.False(t, call.Repeat)
