@@ -72,7 +72,8 @@ func S3() (*Server, error) {
 	}
 	s.ready = func() bool { // its master takes one write, and then warms up for 15 s
 		signed("-X", "PUT", bucket) // which is there already after a restart
-		return writes() && writes()
+		first := writes()
+		return first && writes()
 	}
 	const identities = `{"identities": [{"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test-secret"}], "actions": ["Admin", "Read", "Write", "List"]}]}`
 	return s, os.WriteFile(filepath.Join(s.dir, "s3.json"), []byte(identities), 0o600)
