@@ -146,7 +146,11 @@ func TestTheHeapLevelsOffNearBufferBytes(t *testing.T) {
 	blocked, release := context.WithCancel(t.Context())
 	defer release()
 	m := w.start(func(context.Context, batch) error { <-blocked.Done(); return nil })
-	w.until("the buffer is full", func() bool { return m.Stats().Workers[0].BufferedBytes >= bufferBytes/2 })
+	w.until("the buffer has stopped filling", func() bool { // until then, garbage that is made during a collection counts as live
+		buffered := m.Stats().Workers[0].BufferedBytes
+		time.Sleep(200 * time.Millisecond)
+		return buffered >= bufferBytes/2 && buffered == m.Stats().Workers[0].BufferedBytes
+	})
 	w.holds("the heap stays near BufferBytes", 500*time.Millisecond, func() bool { return liveHeap()-before < 2*bufferBytes }) // the tap and the decoders hold some too
 	release()
 	w.caughtUp()
