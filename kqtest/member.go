@@ -69,5 +69,6 @@ func (*member) Changes() <-chan source.Change                  { return nil }
 func (*member) Ends() <-chan []source.End                      { return nil }
 func (*member) Revoked() <-chan struct{}                       { return nil }
 func (*member) Lost() <-chan struct{}                          { return nil }
+func (*member) SetSpare(int)                                   {}
 func (*member) Release([]record.Partition)                     {}
 func (*member) Leave(context.Context) error                    { return nil }

@@ -36,6 +36,7 @@ type session struct {
 	revoked, stopping bool
 	over              *core.Released // once it has no partition left, and will get none
 	committing        bool
+	spare             int  // as src last heard
 	assigning         bool // OnAssigned is running
 	// afterAssigned has what calls other hooks, and so waits for OnAssigned. A program may hold one
 	// lock in all of them.

@@ -39,6 +39,10 @@ func (l *loop) step(e event) {
 	if len(ready.Credits) > 0 {
 		l.src.SetCredit(ready.Credits)
 	}
+	if l.src != nil && ready.Spare != l.spare {
+		l.spare = ready.Spare
+		l.src.SetSpare(l.spare)
+	}
 	if ready.Commit != nil {
 		l.commit(ready.Commit, ready.CommitHasNews, now)
 	}

@@ -58,6 +58,7 @@ type Buffer struct {
 type Effects struct {
 	Credits []source.FetchCredit
 	Freed   []*record.Block // nothing refers to their records any more
+	Spare   int             // bytes that the fetcher may borrow: see source.Session
 }
 
 // New returns an empty buffer.
@@ -215,6 +216,7 @@ func (b *Buffer) Effects() Effects {
 	b.grantFills()
 	b.reviewCredits()
 	effects := b.effects
+	effects.Spare = b.spareBytes()
 	clear(b.spare.Freed)
 	b.effects = Effects{Credits: b.spare.Credits[:0], Freed: b.spare.Freed[:0]}
 	b.spare = effects

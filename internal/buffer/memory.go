@@ -38,6 +38,15 @@ const readAhead = 4
 // Bytes returns the memory that the open partitions hold.
 func (b *Buffer) Bytes() int { return b.bytes }
 
+// spareBytes returns the free memory in whole quarters, so that it seldom changes. Lean mode has promised its own.
+func (b *Buffer) spareBytes() int {
+	if b.lean.on {
+		return 0
+	}
+	quarter := max(b.cfg.BufferBytes/4, 1)
+	return max(b.cfg.BufferBytes-b.bytes-1, 0) / quarter * quarter
+}
+
 func (b *Buffer) currentTier() tier {
 	free := b.cfg.BufferBytes - b.bytes
 	eighth := b.cfg.BufferBytes / 8

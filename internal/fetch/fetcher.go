@@ -1,6 +1,6 @@
 // Package fetch reads one session's partitions ahead of the worker.
 //
-// A goroutine for each leader keeps one request in flight and queues the raw
+// A goroutine for each leader keeps a request in flight, or several (link.go), which queue the raw
 // chunks by partition. Decoders take the partitions that the worker has room for
 // in turn, a block at a time. So the worker's credit paces the decoding of each
 // partition, and its share of the queued chunks paces its fetching.
@@ -43,25 +43,32 @@ type Config struct {
 type Fetcher struct {
 	cfg     Config
 	client  *cluster.Client
-	pool    *cluster.ConnPool
+	pool    Pool
 	log     *logs.Logger
 	blocks  chan *record.Block
 	reroute chan struct{}
 	ends    endPoller
 	lifetime
 
-	mu           sync.Mutex
-	canFetch     sync.Cond
-	canDecode    sync.Cond
-	partitions   []*partition
-	byID         map[record.Partition]*partition
-	turns        []*partition     // for a decoder; one may have ceased to be decodable
+	mu         sync.Mutex
+	canFetch   sync.Cond
+	canDecode  sync.Cond
+	partitions []*partition
+	byID       map[record.Partition]*partition
+	turns      []*partition // for a decoder; one may have ceased to be decodable
+	brokers
+	spare       int    // of the buffer, in bytes
+	mostSpare   int    // as when it is empty
+	sequence    uint64 // numbers the responses and the turns, to tell who has waited longest
+	afterUnlock []func()
+}
+
+// brokers is what the fetcher knows of them: see route.go.
+type brokers struct {
 	metadata     cluster.Metadata // nil until it is known
-	started      map[int32]bool   // the brokers that have a goroutine
-	leaders      int              // brokers that serve any of the partitions
-	sequence     uint64           // numbers the responses and the turns, to tell who has waited longest
+	started      map[int32]bool   // those that have a goroutine
+	leaders      int              // how many serve any of the partitions
 	leadersUntil time.Time        // no follower is asked for until then
-	afterUnlock  []func()
 }
 
 // A lifetime is that of the fetcher's goroutines.
@@ -82,11 +89,13 @@ type partition struct {
 	stream                    uint64
 	wanted, trickle, degraded bool
 
-	lagging bool   // its last answer left records at the broker
-	largest int    // the size of the largest record batch seen lately
-	served  uint64 // the last response that had records for it
-	end     int64  // the high-water mark, or -1 before it is known
-	endAt   time.Time
+	inFlight *query // the request to its present broker that has it, if any
+	timedOut bool   // its last request had no answer
+	lagging  bool   // its last answer left records at the broker
+	largest  int    // the size of the largest record batch seen lately
+	served   uint64 // the last response that had records for it
+	end      int64  // the high-water mark, or -1 before it is known
+	endAt    time.Time
 
 	backingOff              bool // after an error
 	backoff                 cluster.Backoff
@@ -118,6 +127,7 @@ type prefetch struct {
 	lastTurn         uint64 // the number of its last turn with a decoder
 	inTurn, decoding bool
 	trimmed          bool // some of it was dropped; it is not fetched again until it is starved, or that would never end
+	borrowed         bool // some of it may be in the buffer's spare memory
 	zeroCopy         bool // its last chunk was decoded within zeroCopyTime
 }
 
@@ -131,10 +141,10 @@ type queued struct {
 }
 
 // Start returns a fetcher that works until ctx ends.
-func Start(ctx context.Context, cfg Config, client *cluster.Client, pool *cluster.ConnPool, log *logs.Logger) *Fetcher {
+func Start(ctx context.Context, cfg Config, client *cluster.Client, pool Pool, log *logs.Logger) *Fetcher {
 	f := &Fetcher{
 		cfg: cfg, client: client, pool: pool, log: log, lifetime: lifetime{ctx: ctx}, blocks: make(chan *record.Block), reroute: make(chan struct{}, 1),
-		byID: map[record.Partition]*partition{}, started: map[int32]bool{},
+		byID: map[record.Partition]*partition{}, brokers: brokers{started: map[int32]bool{}},
 	}
 	f.ends.reports = make(chan []source.End)
 	f.canFetch.L = &f.mu

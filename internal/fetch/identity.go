@@ -53,14 +53,15 @@ func (f *Fetcher) checkTopic(p *partition) {
 func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure error) {
 	request := &kmsg.OffsetForLeaderEpochRequest{ReplicaID: -1}
 	topics := map[string][]kmsg.OffsetForLeaderEpochRequestTopicPartition{}
-	for id, a := range q.asked {
+	for _, a := range q.asked {
+		id := a.partition.id
 		topics[id.Topic] = append(topics[id.Topic], kmsg.OffsetForLeaderEpochRequestTopicPartition{Partition: id.ID, CurrentLeaderEpoch: a.leader.Epoch, LeaderEpoch: a.epoch})
 	}
 	for topic, partitions := range topics {
 		request.Topics = append(request.Topics, kmsg.OffsetForLeaderEpochRequestTopic{Topic: topic, Partitions: partitions})
 	}
 	answers := map[record.Partition]kmsg.OffsetForLeaderEpochResponseTopicPartition{}
-	response, requestErr := cluster.Do[*kmsg.OffsetForLeaderEpochResponse](ctx, f.pool, cluster.Call{Broker: broker, Request: request})
+	response, requestErr := cluster.Do[*kmsg.OffsetForLeaderEpochResponse](ctx, f.pool[q.connection], cluster.Call{Broker: broker, Request: request})
 	if requestErr == nil {
 		for _, t := range response.Topics {
 			for _, p := range t.Partitions {
@@ -71,8 +72,9 @@ func (f *Fetcher) validate(ctx context.Context, broker int32, q *query) (failure
 
 	f.mu.Lock()
 	defer f.unlockAndLog()
-	for _, p := range f.partitions {
-		if !f.unchangedSince(p, q) {
+	for _, a := range q.asked {
+		p := a.partition
+		if !f.unchanged(&a) {
 			continue
 		}
 		answer, answered := answers[p.id]

@@ -1,10 +1,8 @@
 package fetch
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -20,10 +18,83 @@ const (
 	lastByName = 12
 )
 
-// NewPool returns the connections for one member's fetches.
-func NewPool(cfg Config, client *cluster.Client) *cluster.ConnPool {
-	// A broker may pass MaxBytes to return one whole batch.
-	return client.NewBulkPool(min(cfg.MaxBytes, cfg.Prefetch) + cfg.BatchLimit)
+// A query is what one request asks for, and so what its response may hold.
+type query struct {
+	asked      []asked
+	names      map[record.TopicID]string
+	connection int
+	validates  bool // it asks whether the positions are in the log, and fetches nothing
+
+	minBytes, maxBytes int
+	wait               time.Duration
+	rack               string
+	inSession          bool
+
+	sent     time.Time
+	backlog  bool // it asks for one
+	timedOut bool // one of its partitions had no answer the last time
+	withheld bool // the broker's quota has emptied the response, which so says nothing of the logs
+	zeroCopy bool // it follows hard on the one before
+}
+
+// asked is a partition as it was at the time of a request.
+type asked struct {
+	partition *partition
+	question
+	stream   uint64
+	epoch    int32 // of the position
+	leader   cluster.Leader
+	zeroCopy bool
+
+	member *member // if the request is in a session
+	result *result // nil if the response has left it out
+}
+
+func newQuery(partitions []*partition) *query {
+	q := &query{asked: make([]asked, len(partitions)), names: map[record.TopicID]string{}, sent: time.Now()}
+	for i, p := range partitions {
+		q.asked[i] = asked{
+			partition: p, stream: p.stream, epoch: p.epochs.Before(p.fetchAt), leader: p.leader,
+			// The leader's epoch is sent so that no later leader answers before the position is validated.
+			question: question{topicID: p.topicID, offset: p.fetchAt, leaderEpoch: p.leader.Epoch},
+			zeroCopy: p.zeroCopy && !p.degraded && (len(p.queue) == 0 || q.sent.Sub(p.queue[0].arrived) < zeroCopyTime),
+		}
+		if i == 0 || p.topicID != partitions[i-1].topicID {
+			q.names[p.topicID] = p.id.Topic
+		}
+		q.backlog = q.backlog || p.lagging
+		q.timedOut = q.timedOut || p.timedOut
+	}
+	return q
+}
+
+// fetchFrom keeps requests in flight to a broker, while there is room.
+func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
+	pl := &planner{Fetcher: f, link: &link{broker: broker, depth: 1}}
+	for q := pl.next(ctx); q != nil; q = pl.next(ctx) {
+		f.spawn(func() {
+			if q.validates {
+				f.report(ctx, broker, f.validate(ctx, broker, q))
+			} else {
+				f.fetch(ctx, pl.link, q)
+			}
+			f.finish(pl.link, q)
+		})
+	}
+}
+
+// finish frees the connection and the partitions of a request.
+func (f *Fetcher) finish(l *link, q *query) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	l.busy[q.connection] = false
+	l.reserved[q.connection] = 0
+	for i := range q.asked {
+		if p := q.asked[i].partition; p.inFlight == q {
+			p.inFlight = nil
+		}
+	}
+	f.canFetch.Broadcast()
 }
 
 // byName is a fetch of topics that have no id.
@@ -31,48 +102,63 @@ type byName struct{ *kmsg.FetchRequest }
 
 func (byName) MaxVersion() int16 { return lastByName }
 
-// fetchFrom keeps one request in flight to a broker, while there is room.
-func (f *Fetcher) fetchFrom(ctx context.Context, broker int32) {
-	var (
-		c        requestHistory
-		timedOut bool
-	)
-	for {
-		request, q := f.plan(ctx, broker, &c)
-		if q == nil {
-			return
-		}
-		if request == nil {
-			f.report(ctx, broker, f.validate(ctx, broker, q))
-			continue
-		}
-		q.sent = time.Now()
-		q.zeroCopy = q.sent.Sub(c.last) < zeroCopyTime
-		c.last = q.sent
-		if timedOut && q.backlog { // the broker may need longer to read it from disk
-			request.MinBytes = 1
-			request.MaxWaitMillis = int32(f.client.Timeout().Milliseconds())
-		}
-		call := cluster.Call{Broker: broker, Request: request, Wait: time.Duration(request.MaxWaitMillis) * time.Millisecond}
-		if _, named := q.names[record.TopicID{}]; named {
-			call.Request = byName{request}
-		}
-		var results map[record.Partition]*result
-		response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.pool, call)
-		timedOut = cluster.TimedOut(err)
-		if err == nil {
-			results, err = f.read(q, response)
-		}
-		c.idle = err == nil && !hasRecords(results)
-		outOfRange, failure := f.accept(q, results, err)
-		if len(outOfRange) > 0 {
-			failure = errors.Join(failure, f.reset(ctx, broker, outOfRange, q))
-		}
-		f.report(ctx, broker, failure)
-		if response != nil && response.ThrottleMillis > 0 {
-			cluster.Sleep(ctx, min(time.Duration(response.ThrottleMillis)*time.Millisecond, maxThrottle))
-		}
+func (f *Fetcher) fetch(ctx context.Context, l *link, q *query) {
+	request := f.request(l, q)
+	call := cluster.Call{Broker: l.broker, Request: request, Wait: q.wait}
+	if _, named := q.names[record.TopicID{}]; named {
+		call.Request = byName{request}
 	}
+	response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.pool[q.connection], call)
+	if err == nil {
+		err = f.read(q, response)
+	}
+	if q.inSession {
+		l.session.answered(response, err)
+	}
+	if request.SessionEpoch > 0 && sessionLost(err) { // the next request is a whole one
+		return
+	}
+	outOfRange, failure := f.accept(l, q, err)
+	if len(outOfRange) > 0 {
+		failure = errors.Join(failure, f.reset(ctx, l.broker, outOfRange, q))
+	}
+	f.report(ctx, l.broker, failure)
+	if response != nil && response.ThrottleMillis > 0 {
+		cluster.Sleep(ctx, min(time.Duration(response.ThrottleMillis)*time.Millisecond, maxThrottle))
+	}
+}
+
+func (f *Fetcher) request(l *link, q *query) *kmsg.FetchRequest {
+	request := kmsg.NewPtrFetchRequest()
+	request.IsolationLevel = cluster.Isolation(f.cfg.ReadCommitted)
+	request.MaxWaitMillis = int32(q.wait.Milliseconds())
+	request.ReplicaID = -1
+	request.MinBytes = int32(q.minBytes)
+	request.MaxBytes = int32(q.maxBytes)
+	request.Rack = q.rack
+	if q.inSession {
+		l.session.fill(request, q)
+		return request
+	}
+	for i := range q.asked {
+		addPartition(request, &q.asked[i])
+	}
+	return request
+}
+
+func addPartition(request *kmsg.FetchRequest, a *asked) {
+	id := a.partition.id
+	i := len(request.Topics) - 1
+	if i < 0 || request.Topics[i].Topic != id.Topic { // a topic may recur, which keeps the order
+		i++
+		request.Topics = append(request.Topics, kmsg.FetchRequestTopic{Topic: id.Topic, TopicID: a.topicID})
+	}
+	entry := kmsg.NewFetchRequestTopicPartition()
+	entry.Partition = id.ID
+	entry.FetchOffset = a.offset
+	entry.PartitionMaxBytes = a.maxBytes
+	entry.CurrentLeaderEpoch = a.leaderEpoch
+	request.Topics[i].Partitions = append(request.Topics[i].Partitions, entry)
 }
 
 func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
@@ -85,70 +171,4 @@ func (f *Fetcher) report(ctx context.Context, broker int32, failure error) {
 		}
 		f.askForLeaders()
 	}
-}
-
-func newQuery(partitions []*partition) *query {
-	q := &query{asked: make(map[record.Partition]asked, len(partitions)), names: map[record.TopicID]string{}}
-	for _, p := range partitions {
-		zeroCopy := p.zeroCopy && !p.degraded && (len(p.queue) == 0 || time.Since(p.queue[0].arrived) < zeroCopyTime)
-		q.asked[p.id] = asked{p.stream, p.fetchAt, p.epochs.Before(p.fetchAt), p.leader, zeroCopy}
-		q.names[p.topicID] = p.id.Topic
-		q.backlog = q.backlog || p.lagging
-	}
-	return q
-}
-
-// request asks for share bytes of each partition, and size in all. A broker fills
-// a response in the order of the request, so the partitions with no backlog go
-// first, and then the hungriest.
-func (f *Fetcher) request(partitions []*partition, size, share int, wait time.Duration) (*kmsg.FetchRequest, *query) {
-	slices.SortStableFunc(partitions, func(a, b *partition) int {
-		switch {
-		case a.lagging == b.lagging:
-			return cmp.Or(cmp.Compare(a.bytes, b.bytes), cmp.Compare(a.served, b.served))
-		case a.lagging:
-			return 1
-		}
-		return -1
-	})
-	request := kmsg.NewPtrFetchRequest()
-	request.IsolationLevel = cluster.Isolation(f.cfg.ReadCommitted)
-	request.MaxWaitMillis = int32(wait.Milliseconds())
-	request.ReplicaID = -1
-	request.MinBytes = int32(min(f.cfg.MinBytes, size))
-	request.MaxBytes = int32(size)
-	if time.Now().After(f.leadersUntil) {
-		request.Rack = f.cfg.Rack
-	}
-	room := int64(size)
-	for n, p := range partitions {
-		// A broker cuts a batch off at the limit, and that part is useless. So ask for
-		// whole batches, and for one at least.
-		most := max(share-share%max(p.largest, 1), p.largest)
-		if p.lean {
-			most = min(most, p.bytesUntilBound())
-			request.MinBytes = 1
-		}
-		if p.lagging {
-			if room <= 0 { // the rest would cost the broker a look-up each, and get nothing
-				partitions = partitions[:n]
-				break
-			}
-			room -= int64(most)
-			// A broker counts no more than this towards MinBytes, and a backlog must not wait.
-			request.MinBytes = min(request.MinBytes, int32(most))
-		}
-		i := len(request.Topics) - 1
-		if i < 0 || request.Topics[i].Topic != p.id.Topic { // a topic may recur, which keeps the order
-			i++
-			request.Topics = append(request.Topics, kmsg.FetchRequestTopic{Topic: p.id.Topic, TopicID: p.topicID})
-		}
-		entry := kmsg.NewFetchRequestTopicPartition()
-		entry.Partition = p.id.ID
-		entry.FetchOffset = p.fetchAt
-		entry.PartitionMaxBytes = int32(most)
-		entry.CurrentLeaderEpoch = p.leader.Epoch // so that no later leader answers before the position is validated
-		request.Topics[i].Partitions = append(request.Topics[i].Partitions, entry)
-	}
-	return request, newQuery(partitions)
 }

@@ -13,15 +13,17 @@ import (
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
+func (a *asked) hasEpoch() bool { return min(a.epoch, a.leader.Epoch) != record.NoEpoch }
+
 // reset moves the partitions whose position is outside their log. One that has an
 // epoch goes to where the log was cut; the others go to its beginning.
-func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partition, q *query) (failure error) {
+func (f *Fetcher) reset(ctx context.Context, broker int32, outside []asked, q *query) (failure error) {
 	var ids []record.Partition
-	dated := &query{asked: map[record.Partition]asked{}}
-	for _, p := range partitions {
-		ids = append(ids, p.id)
-		if min(q.asked[p.id].epoch, q.asked[p.id].leader.Epoch) != record.NoEpoch {
-			dated.asked[p.id] = q.asked[p.id]
+	dated := &query{connection: q.connection}
+	for _, a := range outside {
+		ids = append(ids, a.partition.id)
+		if a.hasEpoch() {
+			dated.asked = append(dated.asked, a)
 		}
 	}
 	if len(dated.asked) > 0 {
@@ -34,15 +36,16 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 	f.mu.Lock()
 	defer f.unlockAndLog()
 	unvalidated := failure != nil
-	for _, p := range partitions {
-		_, hasEpoch := dated.asked[p.id]
+	for _, a := range outside {
+		p := a.partition
+		hasEpoch := a.hasEpoch()
 		start := starts[p.id].At
 		end := ends[p.id].At
-		outside := func(resumeAt int64) {
+		logOutside := func(resumeAt int64) {
 			f.logLater(p, "the position is outside the log", "log_start", start, "log_end", end, "resume_at", resumeAt)
 		}
 		switch {
-		case !f.unchangedSince(p, q) || len(p.queue) > 0:
+		case !f.unchanged(&a) || len(p.queue) > 0:
 		case failures[p.id] != nil:
 			failure = errors.Join(failure, p.failure(failures[p.id]))
 		case f.cfg.Halt != nil && (p.fetchAt < start || p.fetchAt > end && !hasEpoch):
@@ -51,13 +54,13 @@ func (f *Fetcher) reset(ctx context.Context, broker int32, partitions []*partiti
 			f.afterUnlock = append(f.afterUnlock, func() { f.cfg.Halt(err) })
 			failure = errors.Join(failure, p.failure(err))
 		case p.fetchAt < start:
-			outside(start)
+			logOutside(start)
 			f.push(p, queued{reset: &record.Block{Partition: p.id, Span: spans.Span{From: p.fetchAt, To: start}, LeaderEpoch: record.NoEpoch, Reset: true}})
 			p.epochs.Add(p.fetchAt, record.NoEpoch)
 			p.fetchAt = start
 		case hasEpoch && unvalidated:
 		case p.fetchAt > end:
-			outside(start)
+			logOutside(start)
 			f.endWithReset(p, start, record.NoEpoch)
 		default: // a broker was behind, or a log that has no epochs was truncated and has regrown
 			failure = errors.Join(failure, p.failure(errors.Join(kafka.OffsetOutOfRange, errors.New("but it is inside the log again"))))

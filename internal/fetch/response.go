@@ -1,8 +1,10 @@
 package fetch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go"
@@ -24,24 +26,6 @@ const (
 	followerPause = 15 * time.Second
 )
 
-// A query is what one request asked for, and so what its response may hold.
-type query struct {
-	asked    map[record.Partition]asked
-	names    map[record.TopicID]string
-	sent     time.Time
-	backlog  bool // it asked for one
-	zeroCopy bool // it follows hard on the one before
-}
-
-// asked is a partition as it was at the time of a request.
-type asked struct {
-	stream   uint64
-	offset   int64
-	epoch    int32
-	leader   cluster.Leader
-	zeroCopy bool
-}
-
 // A result is one partition's answer. It can have both chunks and an error.
 type result struct {
 	record.Fetched
@@ -50,77 +34,97 @@ type result struct {
 	err     error
 }
 
-// read splits a response into chunks. It takes no lock.
-func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) (map[record.Partition]*result, error) {
+// read splits a response into chunks, and gives each partition of q its result. It takes no lock.
+func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) error {
 	if response.Version < 4 {
-		return nil, errors.New("the broker is older than Kafka 0.11")
+		return errors.New("the broker is older than Kafka 0.11")
 	}
-	results := make(map[record.Partition]*result, len(q.asked))
+	q.withheld = response.ThrottleMillis > 0 && len(response.Topics) == 0
+	answers := map[record.Partition]*kmsg.FetchResponseTopicPartition{}
+	count := 0
 	for _, t := range response.Topics {
-		if t.Topic == "" {
-			t.Topic = q.names[t.TopicID]
-		}
+		topic := cmp.Or(t.Topic, q.names[t.TopicID])
 		for i := range t.Partitions {
-			p := &t.Partitions[i]
-			id := record.Partition{Topic: t.Topic, ID: p.Partition}
-			a, ok := q.asked[id]
-			if !ok || results[id] != nil {
-				return nil, fmt.Errorf("the response has topic %q, partition %d unasked or twice", id.Topic, id.ID)
-			}
-			res := &result{err: cluster.Err(p.ErrorCode), replica: p.PreferredReadReplica}
-			res.Partition = id
-			res.Next = a.offset
-			res.HighWaterMark = p.HighWatermark
-			res.Readable = p.HighWatermark
-			if f.cfg.ReadCommitted {
-				aborted := make([]record.Transaction, len(p.AbortedTransactions))
-				for i, txn := range p.AbortedTransactions {
-					aborted[i] = record.Transaction{Producer: txn.ProducerID, FirstOffset: txn.FirstOffset}
-				}
-				res.Aborted = record.NewAborted(aborted)
-				res.Readable = p.LastStableOffset
-			}
-			results[id] = res
-			if res.err == nil {
-				res.chunks, res.err = res.Split(p.RecordBatches, f.cfg.BatchLimit, q.zeroCopy && a.zeroCopy && len(p.RecordBatches) >= shareBytes)
-			}
+			answers[record.Partition{Topic: topic, ID: t.Partitions[i].Partition}] = &t.Partitions[i]
+			count++
 		}
 	}
-	return results, cluster.Err(response.ErrorCode)
-}
-
-func hasRecords(results map[record.Partition]*result) bool {
-	for _, res := range results {
-		if len(res.chunks) > 0 {
-			return true
+	for i := 0; i < len(q.asked) && count > 0; i++ {
+		if answer := answers[q.asked[i].partition.id]; answer != nil {
+			f.readPartition(q, &q.asked[i], answer)
+			count--
 		}
 	}
-	return false
+	if count > 0 {
+		return errors.New("the response has a partition unasked, or twice")
+	}
+	return cluster.Err(response.ErrorCode)
 }
 
-// unchangedSince reports whether p is as it was asked for. A new leader, a new stream or a
+func (f *Fetcher) readPartition(q *query, a *asked, answer *kmsg.FetchResponseTopicPartition) {
+	res := &result{err: cluster.Err(answer.ErrorCode), replica: answer.PreferredReadReplica}
+	res.Partition = a.partition.id
+	res.Next = a.offset
+	res.HighWaterMark = answer.HighWatermark
+	res.Readable = answer.HighWatermark
+	if f.cfg.ReadCommitted {
+		aborted := make([]record.Transaction, len(answer.AbortedTransactions))
+		for i, txn := range answer.AbortedTransactions {
+			aborted[i] = record.Transaction{Producer: txn.ProducerID, FirstOffset: txn.FirstOffset}
+		}
+		res.Aborted = record.NewAborted(aborted)
+		res.Readable = answer.LastStableOffset
+	}
+	if a.member != nil {
+		a.member.marks = marks{res.HighWaterMark, res.Readable, res.err == nil}
+	}
+	if res.err == nil {
+		res.chunks, res.err = res.Split(answer.RecordBatches, f.cfg.BatchLimit, q.zeroCopy && a.zeroCopy && len(answer.RecordBatches) >= shareBytes)
+	}
+	a.result = res
+}
+
+func (q *query) hasRecords() bool {
+	return slices.ContainsFunc(q.asked, func(a asked) bool { return a.result != nil && len(a.result.chunks) > 0 })
+}
+
+// unchanged reports whether a partition is as it was asked for. A new leader, a new stream or a
 // corrupt batch may have moved it meanwhile. The caller holds f.mu.
-func (f *Fetcher) unchangedSince(p *partition, q *query) bool {
-	a, ok := q.asked[p.id]
+func (f *Fetcher) unchanged(a *asked) bool {
+	p := a.partition
 	samePosition := a.stream == p.stream && a.offset == p.fetchAt && a.leader == p.leader
-	return ok && samePosition && !p.replaced && f.ctx.Err() == nil
+	return samePosition && !p.replaced && f.ctx.Err() == nil
 }
 
 // accept queues what a response holds. It returns the partitions that need a
 // reset, and one of the errors.
-func (f *Fetcher) accept(q *query, results map[record.Partition]*result, requestErr error) (outOfRange []*partition, failure error) {
+func (f *Fetcher) accept(l *link, q *query, requestErr error) (outOfRange []asked, failure error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.sequence++
 	now := time.Now()
-	crowded := hasRecords(results)
-	for _, p := range f.partitions {
-		if !f.unchangedSince(p, q) {
+	crowded := requestErr == nil && q.hasRecords()
+	l.idle = requestErr == nil && !crowded
+	l.reserved[q.connection] = 0 // what came is queued now
+	timedOut := cluster.TimedOut(requestErr)
+	if q.backlog || l.depth > 1 {
+		l.pace(q.backlog && crowded, f.spare == f.mostSpare, f.queuedAt(l.broker), f.requestSize())
+	}
+	for i := range q.asked {
+		a := &q.asked[i]
+		p := a.partition
+		if !f.unchanged(a) {
 			continue
 		}
+		p.timedOut = timedOut
 		err := requestErr
-		if res := results[p.id]; err == nil && res != nil {
-			err = f.enqueue(p, res, crowded, now)
+		switch {
+		case err != nil:
+		case a.result != nil:
+			err = f.enqueue(p, a.result, crowded, now)
+		case a.member != nil && a.member.known && !q.withheld: // it has no news
+			same := result{Fetched: record.Fetched{HighWaterMark: a.member.highWater, Readable: a.member.readable}, replica: -1}
+			err = f.enqueue(p, &same, crowded, now)
 		}
 		switch {
 		case p.broker != p.leader.Broker && (err != nil || now.After(p.followUntil)): // the leader knows better
@@ -137,7 +141,7 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 		case !errors.Is(err, kafka.OffsetOutOfRange):
 			failure = p.failure(err)
 		case len(p.queue) == 0: // until then, the position rests on unverified headers
-			outOfRange = append(outOfRange, p)
+			outOfRange = append(outOfRange, *a)
 		}
 		since := now
 		if cluster.TimedOut(err) {
@@ -147,6 +151,16 @@ func (f *Fetcher) accept(q *query, results map[record.Partition]*result, request
 		f.backOff(p, p.backoff.Next())
 	}
 	return outOfRange, failure
+}
+
+// queuedAt returns the bytes that a broker's partitions have queued. The caller holds f.mu.
+func (f *Fetcher) queuedAt(broker int32) (bytes int) {
+	for _, p := range f.partitions {
+		if p.broker == broker {
+			bytes += p.bytes
+		}
+	}
+	return bytes
 }
 
 func (p *partition) failure(err error) error {

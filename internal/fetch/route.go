@@ -88,6 +88,9 @@ func (f *Fetcher) assignLeaders() (failure error) {
 // setBroker has p fetched from a broker, and starts that broker's goroutine if it has
 // none. The caller holds f.mu.
 func (f *Fetcher) setBroker(p *partition, broker int32) {
+	if p.broker != broker {
+		p.inFlight = nil // the former broker may be silent, and its answer will not count
+	}
 	p.broker = broker
 	if broker != cluster.NoLeader && !f.started[broker] && f.ctx.Err() == nil {
 		f.started[broker] = true

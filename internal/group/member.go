@@ -60,7 +60,8 @@ type Member struct {
 
 	unanswered atomic.Bool // under FenceCommits, id has sent such a commit
 
-	membership, commits, fetches *cluster.ConnPool
+	membership, commits *cluster.ConnPool
+	fetches             fetch.Pool
 
 	id string // kept across errors, or the group would wait for a member that never comes back
 	// rejoinToken goes into the subscription. A follower that rejoins with the same bytes

@@ -95,6 +95,7 @@ func (s *session) Changes() <-chan source.Change          { return s.changes }
 func (s *session) Blocks() <-chan *record.Block           { return s.fetcher.Blocks() }
 func (s *session) Ends() <-chan []source.End              { return s.fetcher.Ends() }
 func (s *session) Revoked() <-chan struct{}               { return s.revoked.Done() }
+func (s *session) SetSpare(bytes int)                     { s.fetcher.SetSpare(bytes) }
 func (s *session) SetCredit(credits []source.FetchCredit) { s.fetcher.SetCredit(credits) }
 
 // Lost also looks at the clock: a process that was frozen can run before its timers do.

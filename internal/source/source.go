@@ -29,6 +29,8 @@ type Session interface {
 	Release([]record.Partition)
 	// SetCredit says what to fetch. It does not block, or keep the slice.
 	SetCredit([]FetchCredit)
+	// SetSpare says how many bytes of the worker's buffer are not in use. Fetches may borrow them.
+	SetSpare(bytes int)
 	// Blocks gives each stream's blocks in order.
 	Blocks() <-chan *record.Block
 	// Ends gives the log ends of the partitions whose credit is Lean, a few times a second.
