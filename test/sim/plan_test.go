@@ -49,6 +49,7 @@ const (
 	erase           action = "erase the group"
 	freezeBroker    action = "cut a broker off from the controller"
 	silence         action = "silence a connection"
+	evictSessions   action = "evict fetch sessions"
 	compact         action = "compact the logs"
 	expire          action = "delete the start of a log"
 )
@@ -58,7 +59,7 @@ var (
 	gracefulActions = []action{produce, produce, transact, join, leave, moveLeaders}
 	allActions      = append(gracefulActions[:len(gracefulActions):len(gracefulActions)],
 		produce, join, pause, pauseTopic, revoke, crash, crash, cut, isolate, loseCommits, loseAnswers, lateCommits, refuseCommits, moveCoordinator,
-		silence)
+		silence, evictSessions)
 )
 
 type step struct {

@@ -178,6 +178,9 @@ func (w *world) do(s step) {
 		w.compact()
 	case expire:
 		w.expire(int32(s.Target%w.Partitions), 1+s.Count/3) // kfake loses the epochs of an empty log
+	case evictSessions:
+		w.evictSessions(s.For, s.Target%2 == 0)
+		w.write(w.producer, s.Target, s.Count, true)
 	case moveCoordinator:
 		w.fake.RehashCoordinators()
 	case rest:
