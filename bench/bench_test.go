@@ -29,7 +29,7 @@ func TestTheMatrixIsWhole(t *testing.T) {
 	for _, r := range matrix() {
 		assert.Zero(t, r.Data.Messages%(r.Data.stretch()*r.Data.Partitions), "%s does not divide evenly", r.Name)
 		for _, c := range r.Contenders {
-			assert.True(t, isJava(c) || c == decompression || contenders[c] != nil, c)
+			assert.True(t, isJava(c) || c == decompression || c == bareLoop || contenders[c] != nil, c)
 		}
 	}
 }

@@ -94,6 +94,8 @@ func (j job) measure() (out outcome, err error) {
 	switch j.Contender {
 	case decompression:
 		return j.decompress()
+	case bareLoop:
+		return j.readBare()
 	case fullBatches:
 		return j.measureFullness()
 	}

@@ -23,6 +23,7 @@ const flush = 100 * time.Millisecond
 var contenders = map[string]func(job, *sink) error{
 	"ordered":           ours(kqbatch.Config{OrderedCommit: true}),
 	"ordered-reuse":     ours(kqbatch.Config{OrderedCommit: true, ReuseBuffers: true}),
+	"ordered-window":    ours(kqbatch.Config{OrderedCommit: true, CommitWindow: 4096}),
 	"ordered-skip":      ours(kqbatch.Config{OrderedCommit: true, SkipFinished: true}),
 	"ordered-key":       ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey}),
 	"ordered-key-skip":  ours(kqbatch.Config{OrderedCommit: true, Ordering: kqbatch.ByKey, SkipFinished: true}),
@@ -34,8 +35,9 @@ var contenders = map[string]func(job, *sink) error{
 	"kafka-go":           kafkaGoReader,
 	"sarama":             saramaGroup,
 	"kafka-go-x6":        kafkaGoReaders,
-	"franz-poll":         franzPoll(false),
-	"franz-pools":        franzPoll(true),
+	"franz-poll":         franzPoll(false, true),
+	"franz-pools":        franzPoll(true, true),
+	"franz-default":      franzPoll(false, false),
 	"franz-wait-all":     franzWaitAll(1),
 	"franz-wait-all-x8":  franzWaitAll(8),
 	"franz-wait-all-x32": franzWaitAll(32),
@@ -152,10 +154,13 @@ func franzClient(j job, opts ...kgo.Opt) (*kgo.Client, error) {
 	return kgo.NewClient(append(opts, kgo.SeedBrokers(j.Brokers...), kgo.Dialer(j.dial), kgo.ConsumeTopics(j.Topic), kgo.ConsumerGroup(j.Group))...)
 }
 
-// franzPoll is the bare loop, with automatic commits.
-func franzPoll(pooled bool) func(job, *sink) error {
+// franzPoll is its poll loop, with automatic commits.
+func franzPoll(pooled, tuned bool) func(job, *sink) error {
 	return func(j job, s *sink) error {
-		opts := []kgo.Opt{kgo.FetchMaxBytes(12 << 20), kgo.FetchMaxPartitionBytes(j.partitionBytes())}
+		var opts []kgo.Opt
+		if tuned {
+			opts = append(opts, kgo.FetchMaxBytes(12<<20), kgo.FetchMaxPartitionBytes(j.partitionBytes()))
+		}
 		if pooled {
 			opts = append(opts, kgo.WithPools(&franzPools{}))
 		}

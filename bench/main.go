@@ -24,19 +24,21 @@ import (
 )
 
 var (
-	rounds  = flag.Int("rounds", 3, "runs of each contender on each row")
-	rowsArg = flag.String("rows", "", "run only the rows whose name matches this regular expression")
-	whoArg  = flag.String("contenders", "", "run only the contenders whose name matches this regular expression")
-	chart   = flag.String("chart", "", "draw the scale rows, or with -flow the limit, into this PNG or SVG file")
-	deploys = flag.Bool("deploy", false, "run only the rolling deploy")
-	flows   = flag.Bool("flow", false, "run only the rows of flow control")
-	exact   = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
-	pipes   = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
-	latency = flag.Bool("latency", false, "run only the row of latency")
-	full    = flag.Bool("full", false, "run only the row of full batches in little memory")
-	sinks   = flag.Bool("sinks", false, "run only the rows of kqblob and kqclickhouse, on the servers that .ci/servers installs")
-	before  = flag.String("before", "", "pair the first contender of each row with itself in this build of the benchmark, from another commit")
-	profile = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
+	rounds    = flag.Int("rounds", 3, "runs of each contender on each row")
+	rowsArg   = flag.String("rows", "", "run only the rows whose name matches this regular expression")
+	whoArg    = flag.String("contenders", "", "run only the contenders whose name matches this regular expression")
+	chart     = flag.String("chart", "", "draw the scale rows, or with -flow the limit, into this PNG or SVG file")
+	deploys   = flag.Bool("deploy", false, "run only the rolling deploy")
+	flows     = flag.Bool("flow", false, "run only the rows of flow control")
+	exact     = flag.Bool("exact", false, "run only the row of exactly once into PostgreSQL")
+	pipes     = flag.Bool("pipe", false, "run only the row that reads, changes and produces")
+	latency   = flag.Bool("latency", false, "run only the row of latency")
+	full      = flag.Bool("full", false, "run only the row of full batches in little memory")
+	sinks     = flag.Bool("sinks", false, "run only the rows of kqblob and kqclickhouse, on the servers that .ci/servers installs")
+	sparse    = flag.Bool("sparse", false, "run only the row of few busy partitions among many")
+	brokerPID = flag.Int("broker-pid", 0, "for -sparse, the process of a broker that KQBATCH_BROKERS names")
+	before    = flag.String("before", "", "pair the first contender of each row with itself in this build of the benchmark, from another commit")
+	profile   = flag.String("cpuprofile", "", "write the last Go contender's CPU profile to this file")
 )
 
 // beforeMark ends the name of a contender that -before runs.
@@ -91,6 +93,7 @@ func startBroker(haveJava bool) (addrs []string, name string, stop func(), err e
 		if err != nil {
 			return nil, "", nil, err
 		}
+		*brokerPID = kafka.PID(0)
 		return kafka.Addrs, "Apache Kafka " + rig.KafkaVersion, kafka.Close, nil
 	}
 	fake, err := kfake.NewCluster(kfake.NumBrokers(1))
@@ -118,6 +121,8 @@ func run(ctx context.Context) error {
 		return runExact(ctx, os.Stdout, brokers)
 	case *pipes:
 		return runPipe(ctx, os.Stdout, brokers)
+	case *sparse:
+		return runSparse(ctx, os.Stdout, brokers)
 	case *sinks:
 		return runSinks(ctx, os.Stdout, brokers)
 	case *full:

@@ -86,6 +86,12 @@ func matrix() []row {
 		{"fast", "No-op sink; 6 partitions; uncompressed", fast(plain), speedy},
 		{"others", "No-op sink; 6 partitions; the other modes and peers", fast(plain), allInGo},
 	}
+	far, near := fast(dataset{Name: "far", Partitions: 48, Messages: 14_400_000}), fast(plain)
+	far.RoundTrip, far.Warm, far.Duration = 60*time.Millisecond, 500*time.Millisecond, 3*time.Second
+	near.Chunk = 500
+	rows = append(rows,
+		row{"far", "No-op sink; 48 partitions; 60 ms round trip", far, []string{"ordered-window", "ordered", "franz-default", "franz-poll"}},
+		row{"bare", "No-op sink; 6 partitions; batches of 500", near, []string{"ordered-reuse", "ordered", bareLoop}})
 	for _, n := range []int{300, 3000} {
 		data := dataset{Name: fmt.Sprint("wide-", n), Partitions: n, Messages: 9_000_000}
 		rows = append(rows, row{data.Name, fmt.Sprintf("No-op sink; %d partitions", n), fast(data), []string{"ordered", "franz-poll"}})

@@ -54,6 +54,12 @@ func (all results) print(w io.Writer, rows []row) {
 	var slow, stuck, fast, rest strings.Builder
 	for _, r := range rows {
 		title, base := r.Title, "franz-poll"
+		switch {
+		case slices.Contains(r.Contenders, "franz-default"):
+			base = "franz-default"
+		case slices.Contains(r.Contenders, bareLoop):
+			base = bareLoop
+		}
 		if *before != "" {
 			base = r.Contenders[len(r.Contenders)-1]
 		}
@@ -77,7 +83,8 @@ func (all results) print(w io.Writer, rows []row) {
 				})
 				fmt.Fprintf(&stuck, "| %s | %s | %.0f | %.3f | %.1f %% |\n", r.Title, c, perSecond, ofIdeal, 100*median(func(s sample) float64 { return s.Committed }))
 			case r.Sink == 0:
-				fmt.Fprintf(&fast, "%s %.0f | %.3f | %s | %s |\n", common, 1e9*median(cpu), median(func(s sample) float64 { return s.Allocs }),
+				fmt.Fprintf(&fast, "%s %.0f | %.3f | %.0f | %s | %s |\n", common, 1e9*median(cpu), median(func(s sample) float64 { return s.Allocs }),
+					median(func(s sample) float64 { return s.PeakRSS })/(1<<20),
 					all.paired(r.Name, c, base, rate), all.paired(r.Name, c, base, cpu))
 			default:
 				sinkTime := median(func(s sample) float64 { return s.SinkSeconds })
@@ -96,11 +103,11 @@ func (all results) print(w io.Writer, rows []row) {
 	}
 	table(&slow, "Workload", "Contender", "Messages/s", "Spread", "Sink, ms", "Of ideal")
 	table(&stuck, "Workload", "Contender", "The others' messages/s", "Of ideal", "The others committed")
-	whose := "franz-go's"
+	whose := "the base's"
 	if *before != "" {
 		whose = "before"
 	}
-	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message", "Rate ÷ "+whose, "CPU ÷ "+whose)
+	table(&fast, "Workload", "Contender", "Messages/s", "Spread", "CPU, ns a message", "Allocations a message", "Peak memory, MiB", "Rate ÷ "+whose, "CPU ÷ "+whose)
 	table(&rest, "Workload", "ordered")
 }
 

@@ -194,3 +194,6 @@ func FreeAddrs(n int) (addrs []string, err error) {
 	}
 	return addrs, nil
 }
+
+// PID returns the process of a broker that is running.
+func (a *Apache) PID(id int) int { return a.nodes[id].Process.Pid }
