@@ -196,7 +196,7 @@ func TestTheTableEqualsASerialReplayAfterKillsAndADatabaseCrash(t *testing.T) {
 	cfg := kqbatch.Config{Topic: topic, Group: rig.Name(), Offset: "first", StopAtEnd: true, Workers: 1}
 	require.NoError(t, kqbatch.New(kqbatch.NewKafka(kqbatch.KafkaConfig{Brokers: cluster.Addrs}), cfg, kqbatch.ProcessorFunc(func(ctx context.Context, msgs []kafka.Message) error {
 		if msgs[0].Offset == 0 {
-			_ = (&sink{pool}).ProcessBatch(ctx, msgs[:20]) // some are bad
+			_ = (&sink{pool}).ProcessBatch(ctx, msgs[:min(len(msgs), 20)]) // some are bad
 		}
 		return nil
 	})).Run(t.Context()))
