@@ -83,6 +83,10 @@ func (m *Member) classicShares(ctx context.Context) (shares map[string][]record.
 func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Partition, error) {
 	call := cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: []string{m.cfg.Group}}}
 	shares := map[string][]record.Partition{}
+	names := map[record.TopicID]string{} // an assignment is of topic ids
+	for name, topic := range m.client.Known() {
+		names[topic.ID] = name
+	}
 	_, err := askCoordinator(ctx, m, m.commits, call, func(r *kmsg.ConsumerGroupDescribeResponse) (code int16) {
 		for _, group := range r.Groups {
 			code = cmp.Or(code, group.ErrorCode)
@@ -92,7 +96,7 @@ func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Part
 			for _, member := range group.Members {
 				for _, topic := range member.TargetAssignment.TopicPartitions {
 					for _, id := range topic.Partitions {
-						shares[member.MemberID] = append(shares[member.MemberID], record.Partition{Topic: topic.Topic, ID: id})
+						shares[member.MemberID] = append(shares[member.MemberID], record.Partition{Topic: names[topic.TopicID], ID: id})
 					}
 				}
 			}
