@@ -111,8 +111,11 @@ func TestEachFaultIsCaught(t *testing.T) {
 				args = []string{control.test, "-run", "TestSchedules", "-only", `violated "` + string(control.violates),
 					"-rapid.seed=1", "-rapid.checks=2000", "-rapid.shrinktime=1ms", "-rapid.nofailfile"}
 			}
-			if control.violates == check.OneID {
-				args = append(args, "-repeatable")
+			switch {
+			case control.violates == check.OneID:
+				args = append(args, "-repeatable=3")
+			case control.test == simulation: // under that option, a commit that passes an open range is a panic
+				args = append(args, "-repeatable=0")
 			}
 			out, err := testWith(t, control.file, strings.Replace(source, control.old, control.new, 1), args...)
 			require.Error(t, err, "the fault went unnoticed")

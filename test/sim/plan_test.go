@@ -185,7 +185,7 @@ func drawPlan(t *rapid.T) plan {
 	if p.Sink.Bare {
 		p.Config.MaxRetry, p.Config.ProcessTimeout, p.Config.CrashLimit, p.GiveUps, p.PanicAsErr = 0, 0, 0, 0, false
 	}
-	if rapid.IntRange(0, 2).Draw(t, "repeatable") == 2 || *repeatable {
+	if rapid.IntRange(0, 2).Draw(t, "repeatable") >= 3-*repeatable {
 		actions = slices.Concat(actions, p.drawRepeatable(t))
 	}
 	p.Steps = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {

@@ -27,7 +27,7 @@ import (
 
 var (
 	tries      = flag.Int("tries", 1, "runs of each schedule")
-	repeatable = flag.Bool("repeatable", false, "draw only plans with that option")
+	repeatable = flag.Int("repeatable", 1, "of every three plans, how many have that option")
 	only       = flag.String("only", "", "fail only on this guarantee; for the negative controls")
 )
 
