@@ -170,9 +170,12 @@ func (f *Fetcher) divide(partitions []*partition, size, share int) *query {
 	hungriest := func(a, b *partition) int {
 		return cmp.Or(cmp.Compare(a.bytes, b.bytes), cmp.Compare(a.served, b.served))
 	}
-	slices.SortStableFunc(partitions[quiet:], hungriest)
-	if quiet <= manyQuiet { // more are in a session, whose order is the broker's
+	// In a session the order is the broker's, so it is only for requests that should not fill their response.
+	unseen := func(p *partition) bool { return p.end < 0 }
+	inSession := quiet == len(partitions) && quiet >= leastInSession && !slices.ContainsFunc(partitions, unseen)
+	if !inSession {
 		slices.SortStableFunc(partitions[:quiet], hungriest)
+		slices.SortStableFunc(partitions[quiet:], hungriest)
 	}
 
 	taken := quiet
@@ -183,7 +186,7 @@ func (f *Fetcher) divide(partitions []*partition, size, share int) *query {
 	q.maxBytes = size
 	q.minBytes = min(f.cfg.MinBytes, size)
 	q.wait = f.cfg.MaxWait
-	q.inSession = quiet >= leastInSession
+	q.inSession = inSession
 	if time.Now().After(f.leadersUntil) {
 		q.rack = f.cfg.Rack
 	}
