@@ -21,6 +21,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
+
+	"github.com/kqbatch/kqbatch/internal/record"
 )
 
 // AnyBroker sends a request to the broker whose turn it is to give the metadata: see source.go.
@@ -57,7 +59,7 @@ type Client struct {
 	close   context.CancelFunc
 
 	mu         sync.Mutex
-	clients    map[route]*kgo.Client
+	clients    map[route]*endpoint
 	metadata   Metadata
 	metadataAt time.Time // when it was asked for
 	matched    []string
@@ -72,6 +74,7 @@ type ConnPool struct {
 	client   *Client
 	transfer time.Duration // that a call may take beyond its timeout, while bytes keep coming
 	maxBytes int32
+	memory   *record.Memory // for the responses to fetches; nil unless it is a bulk pool
 }
 
 type route struct {
@@ -79,10 +82,16 @@ type route struct {
 	address string
 }
 
+// An endpoint is the connections of one route.
+type endpoint struct {
+	*kgo.Client
+	handover handover
+}
+
 // New returns a client for topics whose requests time out after timeout. It
 // connects when it is first used.
 func New(cfg Config, topics []string, timeout time.Duration) *Client {
-	c := &Client{cfg: cfg, topics: topics, timeout: timeout, clients: map[route]*kgo.Client{}, addresses: map[int32]string{}}
+	c := &Client{cfg: cfg, topics: topics, timeout: timeout, clients: map[route]*endpoint{}, addresses: map[int32]string{}}
 	c.open, c.close = context.WithCancel(context.Background())
 	c.ConnPool = c.NewPool()
 	c.source = source{shunned: map[string]time.Time{}, seed: maphash.MakeSeed(), since: time.Now()}
@@ -95,9 +104,9 @@ func New(cfg Config, topics []string, timeout time.Duration) *Client {
 // NewPool returns a pool for small requests.
 func (c *Client) NewPool() *ConnPool { return &ConnPool{client: c, maxBytes: maxResponse} }
 
-// NewBulkPool returns a pool for responses of up to maxBytes, whose calls time out only on silence.
-func (c *Client) NewBulkPool(maxBytes int) *ConnPool {
-	return &ConnPool{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30))}
+// NewBulkPool returns a pool for fetches of up to maxBytes, whose calls time out only on silence.
+func (c *Client) NewBulkPool(maxBytes int, memory *record.Memory) *ConnPool {
+	return &ConnPool{client: c, transfer: maxTransfer, maxBytes: int32(min(maxBytes, 1<<30)), memory: memory}
 }
 
 // Timeout returns the time for which a broker may be silent.
@@ -110,7 +119,7 @@ func (c *Client) Close() {
 }
 
 func (c *Client) hangUp(chosen func(address string) bool) {
-	var closing []*kgo.Client
+	var closing []*endpoint
 	c.mu.Lock()
 	for r, client := range c.clients {
 		if chosen(r.address) {
@@ -141,12 +150,15 @@ func Do[T kmsg.Response](ctx context.Context, pool *ConnPool, call Call) (T, err
 // do also says where the call went.
 func do[T kmsg.Response](ctx context.Context, pool *ConnPool, call Call) (response T, address string, err error) {
 	c := pool.client
-	broker, address, err := pool.connect(call.Broker)
+	to, address, err := pool.connect(call.Broker)
 	if err == nil {
+		if fetch, ok := call.Request.(*fetchRequest); ok {
+			fetch.handover = &to.handover
+		}
 		bounded, cancel := context.WithTimeout(ctx, call.Wait+c.timeout+pool.transfer)
 		defer cancel()
 		var answer kmsg.Response
-		answer, err = broker.Request(bounded, call.Request)
+		answer, err = to.SeedBrokers()[0].Request(bounded, call.Request)
 		if err == nil {
 			return answer.(T), address, nil
 		}
@@ -159,7 +171,7 @@ func do[T kmsg.Response](ctx context.Context, pool *ConnPool, call Call) (respon
 	return response, address, fmt.Errorf("%s request: %w", kmsg.NameForKey(call.Request.Key()), Translate(err))
 }
 
-func (l *ConnPool) connect(broker int32) (_ *kgo.Broker, address string, err error) {
+func (l *ConnPool) connect(broker int32) (_ *endpoint, address string, err error) {
 	c := l.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -173,13 +185,25 @@ func (l *ConnPool) connect(broker int32) (_ *kgo.Broker, address string, err err
 	case address == "":
 		return nil, "", kafka.BrokerNotAvailable
 	case c.clients[r] == nil:
-		client, err := kgo.NewClient(append(c.cfg.Options(c.open, c.timeout), kgo.SeedBrokers(address), kgo.RequestTimeoutOverhead(c.timeout), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.MetadataMaxAge(time.Hour))...)
+		to, err := l.newEndpoint(address)
 		if err != nil {
 			return nil, "", err
 		}
-		c.clients[r] = client
+		c.clients[r] = to
 	}
-	return c.clients[route{l, address}].SeedBrokers()[0], address, nil
+	return c.clients[route{l, address}], address, nil
+}
+
+func (l *ConnPool) newEndpoint(address string) (to *endpoint, err error) {
+	c := l.client
+	to = &endpoint{}
+	cfg := c.cfg
+	if l.memory != nil {
+		cfg.wrap = func(conn net.Conn) net.Conn { return &fetchSocket{Conn: conn, pool: l, handover: &to.handover} }
+	}
+	to.Client, err = kgo.NewClient(append(cfg.Options(c.open, c.timeout),
+		kgo.SeedBrokers(address), kgo.RequestTimeoutOverhead(c.timeout), kgo.FetchMaxBytes(1), kgo.BrokerMaxReadBytes(l.maxBytes), kgo.MetadataMaxAge(time.Hour))...)
+	return to, err
 }
 
 // Locate notes the address of a broker.

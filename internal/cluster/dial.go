@@ -28,6 +28,8 @@ type Config struct {
 
 	AllowPlaintextLogin bool
 	Compression         kgo.CompressionCodec // of what is produced
+
+	wrap func(net.Conn) net.Conn // if set, it goes around each connection
 }
 
 // Login returns the name of the SASL mechanism, or "" for none.
@@ -99,7 +101,11 @@ func (cfg Config) dial(ctx context.Context, network, address string) (net.Conn, 
 		settings.ServerName = cmp.Or(settings.ServerName, host)
 		conn = tls.Client(conn, settings)
 	}
-	return &socket{Conn: conn}, nil
+	conn = &socket{Conn: conn}
+	if cfg.wrap != nil {
+		conn = cfg.wrap(conn)
+	}
+	return conn, nil
 }
 
 // A mechanism is one of kafka-go's, for franz-go.

@@ -235,7 +235,7 @@ func (w *world) fetch(i, n int) bool {
 	binary.BigEndian.PutUint32(data[57:], uint32(records))
 	binary.BigEndian.PutUint32(data[17:], crc32.Checksum(data[21:], castagnoli))
 	fetched := record.Fetched{Partition: t.id, Next: span.From, HighWaterMark: int64(len(t.log)), Readable: int64(len(t.log))}
-	chunks, _ := fetched.Split(data, 1<<20, true)
+	chunks, _ := fetched.Split(data, 1<<20, nil)
 	block, err := w.decoder.Decode(chunks[0], span.From)
 	if err != nil {
 		panic(err)

@@ -57,7 +57,7 @@ type Pool [maxDepth]*cluster.ConnPool
 func NewPool(cfg Config, client *cluster.Client) (pool Pool) {
 	for i := range pool {
 		// A broker may pass MaxBytes to return one whole batch.
-		pool[i] = client.NewBulkPool(min(cfg.MaxBytes, cfg.Prefetch) + cfg.BatchLimit)
+		pool[i] = client.NewBulkPool(min(cfg.MaxBytes, cfg.Prefetch)+cfg.BatchLimit, cfg.Memory)
 	}
 	return pool
 }

@@ -45,7 +45,7 @@ func TestAThrottledAnswerSaysNothingOfABacklog(t *testing.T) {
 	pl := plannerOf(f, 1)
 	q := pl.next(t.Context())
 	q.asked[0].member = &member{marks: marks{highWater: 50, readable: 50, known: true}}
-	require.NoError(t, f.read(q, &kmsg.FetchResponse{Version: 12, ThrottleMillis: 5}))
+	require.NoError(t, f.read(q, &kmsg.FetchResponse{Version: 12, ThrottleMillis: 5}, nil))
 	_, err := f.accept(pl.link, q, nil)
 	require.NoError(t, err)
 	assert.True(t, p.lagging)
@@ -56,7 +56,7 @@ func TestBorrowedMemoryIsRepaidExceptForTheChunkThatTheWorkerWaitsFor(t *testing
 	batch := (&kmsg.RecordBatch{Length: 49 + 1000, Magic: 2, NumRecords: 1, Records: make([]byte, 1000)}).AppendTo(nil)
 	binary.BigEndian.PutUint32(batch[17:], crc32.Checksum(batch[21:], crc32.MakeTable(crc32.Castagnoli)))
 	for wanted, left := range map[bool]int{true: 1, false: 0} {
-		chunks, err := new(record.Fetched).Split(batch, 1<<20, false)
+		chunks, err := new(record.Fetched).Split(batch, 1<<20, nil)
 		require.NoError(t, err)
 		f, p := oneBacklog(t)
 		p.wanted = wanted

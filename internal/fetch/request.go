@@ -12,11 +12,7 @@ import (
 	"github.com/kqbatch/kqbatch/internal/record"
 )
 
-const (
-	maxThrottle = 30 * time.Second
-	// lastByName is the last version of a fetch that names its topics.
-	lastByName = 12
-)
+const maxThrottle = 30 * time.Second
 
 // A query is what one request asks for, and so what its response may hold.
 type query struct {
@@ -97,20 +93,14 @@ func (f *Fetcher) finish(l *link, q *query) {
 	f.canFetch.Broadcast()
 }
 
-// byName is a fetch of topics that have no id.
-type byName struct{ *kmsg.FetchRequest }
-
-func (byName) MaxVersion() int16 { return lastByName }
-
 func (f *Fetcher) fetch(ctx context.Context, l *link, q *query) {
 	request := f.request(l, q)
-	call := cluster.Call{Broker: l.broker, Request: request, Wait: q.wait}
-	if _, named := q.names[record.TopicID{}]; named {
-		call.Request = byName{request}
-	}
-	response, err := cluster.Do[*kmsg.FetchResponse](ctx, f.pool[q.connection], call)
+	call := cluster.FetchCall{Call: cluster.Call{Broker: l.broker, Request: request, Wait: q.wait}}
+	_, call.ByName = q.names[record.TopicID{}]
+	response, body, err := f.pool[q.connection].Fetch(ctx, call)
 	if err == nil {
-		err = f.read(q, response)
+		err = f.read(q, response, body)
+		body.Release()
 	}
 	if q.inSession {
 		l.session.answered(response, err)

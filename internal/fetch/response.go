@@ -35,7 +35,7 @@ type result struct {
 }
 
 // read splits a response into chunks, and gives each partition of q its result. It takes no lock.
-func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) error {
+func (f *Fetcher) read(q *query, response *kmsg.FetchResponse, body *record.Response) error {
 	if response.Version < 4 {
 		return errors.New("the broker is older than Kafka 0.11")
 	}
@@ -51,7 +51,7 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) error {
 	}
 	for i := 0; i < len(q.asked) && count > 0; i++ {
 		if answer := answers[q.asked[i].partition.id]; answer != nil {
-			f.readPartition(q, &q.asked[i], answer)
+			f.readPartition(q, &q.asked[i], answer, body)
 			count--
 		}
 	}
@@ -61,7 +61,7 @@ func (f *Fetcher) read(q *query, response *kmsg.FetchResponse) error {
 	return cluster.Err(response.ErrorCode)
 }
 
-func (f *Fetcher) readPartition(q *query, a *asked, answer *kmsg.FetchResponseTopicPartition) {
+func (f *Fetcher) readPartition(q *query, a *asked, answer *kmsg.FetchResponseTopicPartition, body *record.Response) {
 	res := &result{err: cluster.Err(answer.ErrorCode), replica: answer.PreferredReadReplica}
 	res.Partition = a.partition.id
 	res.Next = a.offset
@@ -78,8 +78,11 @@ func (f *Fetcher) readPartition(q *query, a *asked, answer *kmsg.FetchResponseTo
 	if a.member != nil {
 		a.member.marks = marks{res.HighWaterMark, res.Readable, res.err == nil}
 	}
+	if !q.zeroCopy || !a.zeroCopy || len(answer.RecordBatches) < shareBytes {
+		body = nil
+	}
 	if res.err == nil {
-		res.chunks, res.err = res.Split(answer.RecordBatches, f.cfg.BatchLimit, q.zeroCopy && a.zeroCopy && len(answer.RecordBatches) >= shareBytes)
+		res.chunks, res.err = res.Split(answer.RecordBatches, f.cfg.BatchLimit, body)
 	}
 	a.result = res
 }

@@ -59,8 +59,9 @@ type Block struct {
 	headers int // in all the records
 
 	memory   *Memory
-	inPlace  bool // data is part of a chunk
-	reserved int  // of Memory.Large
+	inPlace  bool      // data is part of a chunk
+	shared   *Response // that such a chunk was in, if that is to be recycled
+	reserved int       // of Memory.Large
 }
 
 // An entry locates a record in a block's data. It holds no pointer, so the

@@ -15,6 +15,7 @@ type Chunk struct {
 	size    int
 	next    int64
 	fetched *Fetched
+	shared  *Response // that data is in, unless it is a copy
 	// inflated is the size of its first record batch, once that is known to be large.
 	inflated int
 }
@@ -43,10 +44,10 @@ type Fetched struct {
 }
 
 // Split divides record batches into chunks, dropping the partial batch with which
-// a broker may end them. The chunks are copies, unless they may share data. At a
+// a broker may end them. The chunks are copies, unless they may share the response that has data. At a
 // batch that is malformed or over limit it stops and returns an *Error, with the
 // chunks before it.
-func (f *Fetched) Split(data []byte, limit int, share bool) (chunks []*Chunk, err error) {
+func (f *Fetched) Split(data []byte, limit int, shared *Response) (chunks []*Chunk, err error) {
 	for {
 		n := 0
 		for rest := data; len(rest) > atMagic; rest = data[n:] {
@@ -70,10 +71,12 @@ func (f *Fetched) Split(data []byte, limit int, share bool) (chunks []*Chunk, er
 		}
 		part := data[:n]
 		data = data[n:]
-		if !share {
+		if shared == nil {
 			part = bytes.Clone(part)
+		} else {
+			shared.users.Add(1)
 		}
-		chunks = append(chunks, &Chunk{data: part[:n:n], size: n, next: f.Next, fetched: f})
+		chunks = append(chunks, &Chunk{data: part[:n:n], size: n, next: f.Next, fetched: f, shared: shared})
 	}
 	if err != nil {
 		return chunks, &Error{f.Partition, f.Next, err}

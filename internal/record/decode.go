@@ -79,6 +79,9 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 	if !block.inPlace && block.reserved == 0 {
 		d.part(block)
 	}
+	if c.Done() {
+		d.finish(c, block)
+	}
 	if block.Len() == 0 {
 		block.Release(false)
 	}
@@ -91,6 +94,18 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 		return block, err
 	}
 	return block, &Error{block.Partition, block.Span.To, err}
+}
+
+// finish ends a consumed chunk's use of its response, or passes that on to the block that points into it.
+// Unless buffers are recycled, a processor may keep those bytes, so the response is never released.
+func (d *Decoder) finish(c *Chunk, block *Block) {
+	switch {
+	case !block.inPlace:
+		c.shared.Release()
+	case d.Memory.Recycle:
+		block.shared = c.shared
+	}
+	c.shared = nil
 }
 
 // part separates a block that has been expanded into the scratch buffer from that. The block

@@ -12,7 +12,7 @@ var ErrNoRoom = errors.New("other large record batches fill the consumer's memor
 // leastLarge is how many large record batches a consumer may hold, whatever their size.
 const leastLarge = 2
 
-// A Memory is what the decoders of one consumer share. The zero value recycles nothing.
+// A Memory is what the decoders of one consumer share. The zero value recycles only the responses that no message points into.
 type Memory struct {
 	// Recycle has the buffers of released blocks used again.
 	Recycle bool
@@ -20,8 +20,8 @@ type Memory struct {
 	// learns of a block's size only when it has it, so its own bound cannot keep these out.
 	Large int
 
-	buffers recycler[byte]
-	entries recycler[entry]
+	buffers, responses recycler[byte]
+	entries            recycler[entry]
 
 	mu                sync.Mutex
 	large, largeBytes int
@@ -59,6 +59,8 @@ func (b *Block) Release(spoil bool) {
 			m.buffers.put(b.data)
 		}
 	}
+	b.shared.Release()
+	b.shared = nil
 	b.data = nil
 	b.entries = nil
 	b.reserved = 0
@@ -74,13 +76,18 @@ func class(n int) (index, size int) {
 }
 
 // get returns an empty slice with room for n.
-func (r *recycler[T]) get(n int) []T {
+func (r *recycler[T]) get(n int) []T { return r.getWithin(n, 1) }
+
+// getWithin takes a kept slice from the first of some classes that has one.
+func (r *recycler[T]) getWithin(n, classes int) []T {
 	index, size := class(n)
 	if size < n {
 		index, size = class(size + 1<<(index/8))
 	}
-	if kept, ok := r[index].Get().(*[]T); ok {
-		return *kept
+	for i := index; i < min(index+classes, len(r)); i++ {
+		if kept, ok := r[i].Get().(*[]T); ok {
+			return *kept
+		}
 	}
 	return make([]T, 0, size)
 }

@@ -67,3 +67,32 @@ func TestALargeBatchWaitsUntilOneOfAnyDecoderIsReleased(t *testing.T) {
 	_, err = decode()
 	assert.NoError(t, err, "the configuration has room for more")
 }
+
+func TestAResponseIsRecycledOnlyWhenNoMessageCanPointIntoIt(t *testing.T) {
+	for _, tc := range []struct {
+		name               string
+		codec              byte
+		recycle            bool
+		whileHeld, settled int32 // its users
+	}{
+		{"compressed", codecSnappy, false, 0, 0},
+		{"plain, and a processor may keep it", codecNone, false, 1, 1},
+		{"plain, with recycling", codecNone, true, 1, 0},
+	} {
+		d := NewDecoder(testLimit)
+		d.Memory.Recycle = tc.recycle
+		batch := encodeBatch(0, tc.codec, []byte("value"))
+		response := d.Memory.NewResponse(len(batch))
+		copy(response.Data, batch)
+		chunks, err := new(Fetched).Split(response.Data, testLimit, response)
+		require.NoError(t, err)
+		response.Release()
+		assert.EqualValues(t, 1, response.users.Load(), tc.name)
+		block, err := d.Decode(chunks[0], 0)
+		require.NoError(t, err)
+		assert.Equal(t, tc.whileHeld, response.users.Load(), tc.name)
+		block.Release(false)
+		block.Release(false)
+		assert.Equal(t, tc.settled, response.users.Load(), tc.name)
+	}
+}

@@ -64,7 +64,14 @@ func encodeBatch(base int64, codec byte, values ...[]byte) []byte {
 // decodeAll returns the blocks up to the first error.
 func decodeAll(d *Decoder, data []byte, from int64) (blocks []*Block, err error) {
 	fetched := &Fetched{Partition: testPartition, Next: from}
-	chunks, readErr := fetched.Split(data, d.limit, len(data)%2 == 0)
+	response := d.Memory.NewResponse(len(data))
+	copy(response.Data, data)
+	shared := response
+	if len(data)%2 != 0 {
+		shared = nil
+	}
+	chunks, readErr := fetched.Split(response.Data, d.limit, shared)
+	response.Release()
 	for _, chunk := range chunks {
 		for !chunk.Done() {
 			block, err := d.Decode(chunk, from)
