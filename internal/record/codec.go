@@ -50,6 +50,8 @@ func (c *codecs) expand(dst, src []byte, codec byte, limit int) (out []byte, err
 			return err
 		})
 		out = dst
+	case codecLZ4:
+		out, err = expandLZ4(dst, src, limit)
 	case codecZstd:
 		out, err = c.expandZstd(dst, src, limit)
 	default:
