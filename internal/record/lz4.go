@@ -25,6 +25,7 @@ const (
 
 // expandLZ4 appends the blocks of each frame in src straight to dst. It skips the frames' checksums,
 // which lz4.Reader cannot: they take a seventh of a consumer's CPU, and the record batch's CRC covers the same bytes.
+// Like Kafka's own reader, it knows neither skippable nor legacy frames.
 func expandLZ4(dst, src []byte, limit int) (_ []byte, err error) {
 	for len(src) > 0 && err == nil {
 		dst, src, err = expandLZ4Frame(dst, src, limit)
@@ -79,11 +80,12 @@ func expandLZ4Frame(dst, src []byte, limit int) (out, rest []byte, err error) {
 func expandLZ4Block(dst, block, history []byte, largest int) ([]byte, error) {
 	dst = slices.Grow(dst, slack) // the decoder's assembly crashes on a nil buffer
 	for {
-		room := dst[len(dst):cap(dst)]
+		room := dst[len(dst):min(cap(dst), len(dst)+largest)]
 		n, err := lz4.UncompressBlockWithDict(block, room, history)
 		if !errors.Is(err, lz4.ErrInvalidSourceShortBuffer) || len(room) >= largest {
 			return dst[:len(dst)+n], err
 		}
-		dst = slices.Grow(dst, min(max(2*len(room), chunkSize), largest))
+		more := max(min(max(4*len(room), chunkSize), largest), len(dst)) // doubling, over many blocks
+		dst = append(make([]byte, 0, len(dst)+more), dst...)
 	}
 }
