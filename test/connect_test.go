@@ -74,11 +74,13 @@ func TestOlderProtocolVersions(t *testing.T) {
 	for name, versions := range map[string]*kversion.Versions{"1.0": kversion.V1_0_0(), "2.1": kversion.V2_1_0(), "2.8": kversion.V2_8_0()} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			w := worldOn(t, rig.NewFake(t, kfake.MaxVersions(versions)), 2)
+			w := worldOn(t, rig.NewFake(t, kfake.MaxVersions(versions)), 4) // two quiet ones ask for a fetch session, which 1.0 does not have
 			w.classic()
 			w.cfg.Workers, w.rules.Graceful = 2, true
 			w.produce(0, 25)
 			m := w.start(succeed)
+			w.caughtUp()
+			w.produce(3, 25)
 			w.caughtUp()
 			m.stop()
 		})
