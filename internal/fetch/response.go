@@ -78,11 +78,12 @@ func (f *Fetcher) readPartition(q *query, a *asked, answer *kmsg.FetchResponseTo
 	if a.member != nil {
 		a.member.marks = marks{res.HighWaterMark, res.Readable, res.err == nil}
 	}
-	if !q.zeroCopy || !a.zeroCopy || len(answer.RecordBatches) < shareBytes {
-		body = nil
+	var shared *record.Response // without it, the chunks are copies
+	if q.zeroCopy && a.zeroCopy && len(answer.RecordBatches) >= shareBytes {
+		shared = body
 	}
 	if res.err == nil {
-		res.chunks, res.err = res.Split(answer.RecordBatches, f.cfg.BatchLimit, body)
+		res.chunks, res.err = res.Split(answer.RecordBatches, f.cfg.BatchLimit, shared)
 	}
 	a.result = res
 }

@@ -44,7 +44,7 @@ type Fetched struct {
 }
 
 // Split divides record batches into chunks, dropping the partial batch with which
-// a broker may end them. The chunks are copies, unless they may share the response that has data. At a
+// a broker may end them. The chunks are copies, unless shared is given, which holds data. At a
 // batch that is malformed or over limit it stops and returns an *Error, with the
 // chunks before it.
 func (f *Fetched) Split(data []byte, limit int, shared *Response) (chunks []*Chunk, err error) {

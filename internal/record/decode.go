@@ -97,13 +97,13 @@ func (d *Decoder) Decode(c *Chunk, from int64) (*Block, error) {
 }
 
 // finish ends a consumed chunk's use of its response, or passes that on to the block that points into it.
-// Unless buffers are recycled, a processor may keep those bytes, so the response is never released.
 func (d *Decoder) finish(c *Chunk, block *Block) {
 	switch {
 	case !block.inPlace:
 		c.shared.Release()
 	case d.Memory.Recycle:
 		block.shared = c.shared
+	default: // a processor may keep these bytes, so the response must never be released
 	}
 	c.shared = nil
 }
