@@ -80,6 +80,7 @@ type ConnPool struct {
 type route struct {
 	pool    *ConnPool
 	address string
+	broker  int32 // only in a bulk pool: brokers may share an address, and each has a fetch in flight
 }
 
 // An endpoint is the connections of one route.
@@ -179,7 +180,11 @@ func (l *ConnPool) connect(broker int32) (_ *endpoint, address string, err error
 	if broker == AnyBroker {
 		address = c.source.address
 	}
-	switch r := (route{l, address}); {
+	r := route{pool: l, address: address}
+	if l.memory != nil {
+		r.broker = broker
+	}
+	switch {
 	case c.open.Err() != nil:
 		return nil, "", net.ErrClosed
 	case address == "":
@@ -191,7 +196,7 @@ func (l *ConnPool) connect(broker int32) (_ *endpoint, address string, err error
 		}
 		c.clients[r] = to
 	}
-	return c.clients[route{l, address}], address, nil
+	return c.clients[r], address, nil
 }
 
 func (l *ConnPool) newEndpoint(address string) (to *endpoint, err error) {

@@ -84,7 +84,7 @@ func (r *fetchResponse) ReadFrom(receipt []byte) error {
 	return r.FetchResponse.ReadFrom(rest.Src)
 }
 
-// A handover has the last fetch response from one address, until franz-go brings its receipt.
+// A handover has the last fetch response of one route, until franz-go brings its receipt.
 type handover struct {
 	mu     sync.Mutex
 	number uint64

@@ -3,6 +3,7 @@
 package sim
 
 import (
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -104,6 +105,40 @@ func TestAtADistanceABacklogIsFetchedBySeveralRequestsAtOnce(t *testing.T) {
 		assert.Greater(t, done.Load()-before, int64(2*10*maxBytes/size), "twice what one request in each round trip brings")
 		assert.True(t, within(time.Minute, w.caughtUp))
 		assert.EqualValues(t, partitions*each, done.Load())
+		require.NoError(t, c.Stop(t.Context()))
+	})
+}
+
+// Services that speak Kafka's protocol may put all of their brokers behind one load balancer.
+func TestBrokersThatShareAnAddressDoNotWaitForEachOther(t *testing.T) {
+	const partitions = 3
+	timed(t, partitions, func(t *testing.T, w *world) {
+		metadata, err := kmsg.NewPtrMetadataRequest().RequestWith(t.Context(), w.producer)
+		require.NoError(t, err)
+		first := metadata.Brokers[slices.IndexFunc(metadata.Brokers, func(b kmsg.MetadataResponseBroker) bool { return b.NodeID == 0 })]
+		for i := range metadata.Topics[0].Partitions {
+			p := &metadata.Topics[0].Partitions[i]
+			alias := first
+			alias.NodeID = 10 + p.Partition
+			metadata.Brokers = append(metadata.Brokers, alias)
+			p.Leader = alias.NodeID
+			w.fill(topic, p.Partition, 1, 1) // the producer keeps the true leaders
+		}
+		w.fake.ControlKey(kmsg.Metadata.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
+			w.fake.KeepControl()
+			answer := *metadata
+			answer.Version = r.GetVersion()
+			return &answer, nil, true
+		})
+		var done atomic.Int64
+		c := w.consumer(kqbatch.Config{ChunkSize: 1, MinBytes: 1}, 0, func([]kafka.Message) { done.Add(1) })
+		require.NoError(t, c.Start(t.Context()))
+		require.True(t, within(time.Minute, func() bool { return done.Load() == partitions }))
+		for p := range int32(partitions) {
+			w.fill(topic, p, 1, 1)
+			time.Sleep(time.Millisecond)
+			assert.EqualValues(t, partitions+p+1, done.Load())
+		}
 		require.NoError(t, c.Stop(t.Context()))
 	})
 }
