@@ -13,13 +13,14 @@ import (
 
 // Stats is a snapshot of a consumer. It marshals to JSON. Each worker's part is from one moment.
 type Stats struct {
-	Name       string           `json:"name,omitempty"` // as in the Config
-	Group      string           `json:"group"`
-	Paused     bool             `json:"paused"`
-	Workers    []WorkerStats    `json:"workers"`
-	Partitions []PartitionStats `json:"partitions"`     // those assigned now, by topic and number
-	Held       []HeldPartition  `json:"held,omitempty"` // in the same order
-	Totals     Totals           `json:"totals"`
+	Name       string            `json:"name,omitempty"` // as in the Config
+	Group      string            `json:"group"`
+	Paused     bool              `json:"paused"`
+	Workers    []WorkerStats     `json:"workers"`
+	Partitions []PartitionStats  `json:"partitions"`           // those assigned now, by topic and number
+	Held       []HeldPartition   `json:"held,omitempty"`       // in the same order
+	Unfinished []UnfinishedRange `json:"unfinished,omitempty"` // in the same order, and then the oldest first
+	Totals     Totals            `json:"totals"`
 	// Limit is the most calls at once that Adaptive allows now, or 0 without it.
 	Limit int `json:"limit,omitempty"`
 	// ThrottledSeconds is the time for which Throttled has held the calls, since Start.
@@ -69,9 +70,26 @@ type PartitionStats struct {
 	Paused    bool   `json:"paused,omitempty"` // by PauseTopic
 	// LogEnd is the high-water mark, a few seconds old at most while the leader
 	// answers, and Lag is its distance from Committed. Both are -1 until it is known.
-	LogEnd    int64  `json:"log_end"`
-	Lag       int64  `json:"lag"`
-	LastError string `json:"last_error,omitempty"` // of fetching, until that succeeds
+	LogEnd int64 `json:"log_end"`
+	Lag    int64 `json:"lag"`
+	// Pending is the part of Lag that is not settled, and so the work that is left: scale on this. Lag
+	// also counts what has finished behind a slow message. Pending is -1 while Lag is.
+	Pending int64 `json:"pending"`
+	// LagSeconds is the age of the first pending message, by its timestamp, or 0 if there is none. Until
+	// that message is fetched, it is an estimate, which can be too low if nothing has been read yet.
+	LagSeconds float64 `json:"lag_seconds"`
+	// Dispatched is the lowest offset that has been in no batch. Those from Committed to
+	// here are settled, unless Stats.Unfinished has them.
+	Dispatched int64  `json:"dispatched"`
+	LastError  string `json:"last_error,omitempty"` // of fetching, until that succeeds
+}
+
+// An UnfinishedRange is what one batch has yet to settle of a partition.
+type UnfinishedRange struct {
+	OffsetRange
+	Messages   int     `json:"messages"`
+	AgeSeconds float64 `json:"age_seconds"`      // since the batch's dispatch
+	Failed     bool    `json:"failed,omitempty"` // a call of the batch has
 }
 
 // A HeldPartition is an assigned partition whose commit cannot move.
@@ -123,6 +141,9 @@ func (c *Consumer) Stats() Stats {
 	slices.SortFunc(s.Held, func(a, b HeldPartition) int {
 		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
 	})
+	slices.SortStableFunc(s.Unfinished, func(a, b UnfinishedRange) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
 	return s
 }
 
@@ -158,13 +179,21 @@ func (s *Stats) addPartitions(id int, w *worker.Snapshot) {
 		fetching, known := w.Broker.Partitions[p.Partition]
 		stats := PartitionStats{
 			Topic: p.Partition.Topic, Partition: int(p.Partition.ID), Worker: id, Committed: p.Committed, Paused: p.Paused,
-			LogEnd: -1, Lag: -1, LastError: textOf(fetching.Fetch.Err),
+			LogEnd: -1, Lag: -1, Pending: -1, Dispatched: p.Dispatched, LastError: textOf(fetching.Fetch.Err),
 		}
 		if known && fetching.End >= 0 {
 			stats.LogEnd = fetching.End
 			stats.Lag = max(fetching.End-p.Committed, 0)
+			stats.Pending = max(stats.Lag-p.Settled, 0)
+		}
+		if since := cmp.Or(p.FirstTime, fetching.UnreadSince); stats.Pending > 0 && !since.IsZero() {
+			stats.LagSeconds = max(time.Since(since).Seconds(), 0)
 		}
 		s.Partitions = append(s.Partitions, stats)
+		for _, u := range p.Unfinished {
+			offsets := OffsetRange{stats.Topic, stats.Partition, u.First, u.Last}
+			s.Unfinished = append(s.Unfinished, UnfinishedRange{offsets, u.Messages, time.Since(u.Started).Seconds(), u.Failed})
+		}
 		if h := p.Held; h != nil {
 			hold(p.Partition, h.Offset, string(h.Cause), source.Fault{Err: h.Err, Since: h.Since})
 		} else if lasting(fetching.Fetch) {

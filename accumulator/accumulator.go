@@ -130,6 +130,20 @@ func (a *Accumulator[T]) Replace(with func(T) T) {
 	}
 }
 
+// Oldest returns the item that has waited longest, whether or not its lane is free. It looks at every lane.
+func (a *Accumulator[T]) Oldest() (item T, ok bool) {
+	oldest := a.laneless.head
+	for _, l := range a.lanes {
+		if l.head != none && (oldest == none || a.entries[l.head].seq < a.entries[oldest].seq) {
+			oldest = l.head
+		}
+	}
+	if oldest == none {
+		return item, false
+	}
+	return a.entries[oldest].item, true
+}
+
 // Deadline returns the time at which Cut will give a partial batch. It reports
 // false if no item is waiting whose lane is free.
 func (a *Accumulator[T]) Deadline() (time.Time, bool) {

@@ -108,7 +108,8 @@ type stream struct {
 	overran   bool       // the log has been seen to go on past stopAt
 	expiredTo int64      // what retention has deleted below this is counted, even if it is fetched again
 	large     bool       // its last block with messages was a large one,
-	lastBlock int64      // and began here
+	lastBlock int64      // and began here,
+	lastTime  time.Time  // and ended with this timestamp
 }
 
 // lanes has a partition's admitted messages, and knows which of its lanes are busy. It outlasts a
@@ -246,6 +247,23 @@ func (p *Partition) Offer() (accumulator.Load, time.Time) {
 
 // Waiting returns the number of admitted messages that have not been cut.
 func (p *Partition) Waiting() int { return p.lanes.Len() }
+
+// NextTime returns the timestamp of the first message that has not been cut. If that is still at the
+// broker, the one before it stands in while there is a backlog. Otherwise it is zero.
+func (p *Partition) NextTime() time.Time {
+	if r, ok := p.lanes.Oldest(); ok {
+		return r.Time()
+	}
+	for _, held := range p.inbox {
+		if held.admitted < held.Len() {
+			return held.Time(held.admitted)
+		}
+	}
+	if p.lagging {
+		return p.lastTime
+	}
+	return time.Time{}
+}
 
 // HasInbox reports whether anything waits to be admitted.
 func (p *Partition) HasInbox() bool { return len(p.inbox) > 0 }

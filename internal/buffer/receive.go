@@ -57,6 +57,7 @@ func (b *Buffer) Add(now time.Time, p *Partition, fetched *record.Block) (kept b
 		p.since = time.Time{}
 		p.large = fetched.Large()
 		p.lastBlock = fetched.Span.From
+		p.lastTime = fetched.Time(fetched.Len() - 1)
 		b.sawLarge = b.sawLarge || p.large
 	}
 	b.chargeBlock(held, fetched.Size())

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 
@@ -30,6 +31,9 @@ func (r Run) First() int64 { return r.block.Offset(r.from) }
 
 // Last returns the offset of the last record.
 func (r Run) Last() int64 { return r.block.Offset(r.to - 1) }
+
+// Time returns the timestamp of the first record.
+func (r Run) Time() time.Time { return r.block.Time(r.from) }
 
 // Epoch returns that of the leader that wrote the records.
 func (r Run) Epoch() int32 { return r.block.LeaderEpoch }

@@ -36,6 +36,7 @@ type PartitionView struct {
 	Paused    bool
 	Held      *Held
 	Commit    source.Fault
+	Progress
 }
 
 // Held describes a partition whose commit is not moving.
@@ -80,11 +81,18 @@ func (c *Core) View(now time.Time) View {
 		Partitions: make([]PartitionView, len(c.partitions)),
 	}
 	for i, p := range c.partitions {
-		v.Partitions[i] = PartitionView{Partition: p.id, Committed: p.commit.Committed(), Paused: p.paused, Commit: p.commit.Fault()}
+		v.Partitions[i] = PartitionView{Partition: p.id, Committed: p.commit.Committed(), Paused: p.paused, Commit: p.commit.Fault(), Progress: p.progress()}
+	}
+	viewOf := func(p *partition) *PartitionView {
+		i, _ := slices.BinarySearchFunc(c.partitions, p, byID)
+		return &v.Partitions[i]
+	}
+	for _, b := range c.batches {
+		b.eachUnfinished(func(p *partition, u Unfinished) { viewOf(p).add(u) })
 	}
 	c.eachHeld(now, func(p *partition, h Held) {
-		if i, _ := slices.BinarySearchFunc(c.partitions, p, byID); v.Partitions[i].Held == nil {
-			v.Partitions[i].Held = &h
+		if view := viewOf(p); view.Held == nil {
+			view.Held = &h
 		}
 	})
 	return v

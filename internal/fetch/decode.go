@@ -86,6 +86,9 @@ func (f *Fetcher) endTurn(ctx context.Context, p *partition, stream uint64, reac
 	if ctx.Err() != nil || stream != p.stream {
 		return
 	}
+	if reached > p.decodeAt {
+		p.unreadSince = time.Now()
+	}
 	p.decodeAt = reached
 	if errors.Is(err, record.ErrNoRoom) {
 		p.decoding = true // so that no decoder takes it for a moment

@@ -124,6 +124,8 @@ type prefetch struct {
 	queue    []queued
 	bytes    int // in queue
 
+	unreadSince time.Time // see source.PartitionStatus
+
 	lastTurn         uint64 // the number of its last turn with a decoder
 	inTurn, decoding bool
 	trimmed          bool // some of it was dropped; it is not fetched again until it is starved, or that would never end
@@ -197,6 +199,7 @@ func (f *Fetcher) SetCredit(credits []source.FetchCredit) {
 			p.stream = d.Stream
 			p.fetchAt = d.From
 			p.decodeAt = d.From
+			p.unreadSince = time.Now()
 			p.queue = nil
 			p.bytes = 0
 			p.lagging = d.From < p.end
@@ -251,8 +254,16 @@ func (f *Fetcher) Report(status *source.Status) {
 			fault = p.fetchFault
 		}
 		status.Prefetched += p.bytes
-		status.Partitions[p.id] = source.PartitionStatus{End: p.end, Fetch: fault}
+		status.Partitions[p.id] = source.PartitionStatus{End: p.end, Fetch: fault, UnreadSince: p.unreadSince}
 	}
+}
+
+// setEnd takes a high-water mark.
+func (p *partition) setEnd(end int64, now time.Time) {
+	if p.end <= p.decodeAt {
+		p.unreadSince = now
+	}
+	p.end = end
 }
 
 // push queues an item. The caller holds f.mu.

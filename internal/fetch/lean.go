@@ -108,7 +108,7 @@ func (f *Fetcher) applyEnds(lean []record.Partition, ends map[record.Partition]c
 		if !known {
 			end.At = -1
 		}
-		p.end = max(p.end, end.At) // the stable end may be below the high-water mark, which watchEnds keeps
+		p.setEnd(max(p.end, end.At), now) // the stable end may be below the high-water mark, which watchEnds keeps
 		// No fetch says whether a resting partition can be read, unless its last one has failed.
 		if p.resting() && p.backoff == (cluster.Backoff{}) {
 			p.fetchFault.Observe(now, failures[id])

@@ -202,7 +202,7 @@ func (f *Fetcher) enqueue(p *partition, res *result, crowded bool, now time.Time
 	if res.err != nil {
 		return res.err
 	}
-	p.end = res.HighWaterMark
+	p.setEnd(res.HighWaterMark, now)
 	p.endAt = now
 	if res.replica >= 0 && f.cfg.Rack != "" {
 		p.followUntil = now.Add(followerTime)

@@ -125,7 +125,7 @@ func (f *Fetcher) watchEnds(ctx context.Context) {
 		f.mu.Lock()
 		for _, p := range f.partitions {
 			if end, ok := ends[p.id]; ok && p.endAt.Before(asked) {
-				p.end = end.At
+				p.setEnd(end.At, asked)
 				p.endAt = asked
 			}
 		}

@@ -57,6 +57,9 @@ func (p *Partition) ID() record.Partition { return p.id }
 // NextToDispatch returns the lowest offset that is neither dispatched nor skipped.
 func (p *Partition) NextToDispatch() int64 { return p.nextToDispatch }
 
+// Ahead returns how many offsets above that are.
+func (p *Partition) Ahead() int64 { return p.ahead.Len() }
+
 // Watermark returns the offset that may be committed.
 func (p *Partition) Watermark() int64 {
 	watermark := p.released
@@ -87,6 +90,9 @@ type Batch struct {
 	unacked []Range
 	open    int // how many of those ranges are not empty
 }
+
+// Unacked returns what is left of the batch's range at an index. The caller must not keep or change it.
+func (b *Batch) Unacked(index int) spans.Set { return b.unacked[index].Offsets }
 
 // Dispatch takes over the ranges of a new batch, one for each of its partitions. It panics if
 // an offset has been dispatched or skipped before, because a checkpoint may have passed that one.

@@ -84,6 +84,14 @@ func (b *Block) Size() int { return cap(b.data) + cap(b.entries)*entrySize + b.h
 // Offset returns the offset of record i.
 func (b *Block) Offset(i int) int64 { return b.entries[i].offset }
 
+// Time returns the timestamp of record i, or zero if it has none.
+func (b *Block) Time(i int) time.Time {
+	if b.entries[i].millis <= 0 {
+		return time.Time{}
+	}
+	return time.UnixMilli(b.entries[i].millis)
+}
+
 // Key returns the key of record i.
 func (b *Block) Key(i int) []byte { return b.slice(b.entries[i].key, b.entries[i].keyLen) }
 

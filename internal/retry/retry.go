@@ -68,6 +68,17 @@ func New(policy *Policy, messages []Message) *Batch {
 // Done reports whether no message is left.
 func (b *Batch) Done() bool { return len(b.pieces) == 0 && len(b.giveUp) == 0 }
 
+// Left yields the messages that are left, in no order.
+func (b *Batch) Left(yield func(index int) bool) {
+	for _, piece := range append(slices.Clip(b.pieces), b.giveUp) {
+		for _, it := range piece {
+			if !yield(it.index) {
+				return
+			}
+		}
+	}
+}
+
 // Next returns the messages of the next call. There must be none to give up on.
 func (b *Batch) Next() []int {
 	indexes := make([]int, len(b.pieces[0]))

@@ -118,6 +118,8 @@ type Status struct {
 type PartitionStatus struct {
 	End   int64 // the high-water mark, or -1 before it is known
 	Fetch Fault
+	// UnreadSince is when the log was first seen to have more than the blocks so far, or the last of those came.
+	UnreadSince time.Time
 }
 
 // A Fault is an error that has not been followed by a success.

@@ -118,3 +118,11 @@ func (s *Set) Clip(span Span) {
 	}
 	*s = set
 }
+
+// Len returns the number of offsets.
+func (s Set) Len() (n int64) {
+	for _, span := range s {
+		n += span.To - span.From
+	}
+	return n
+}
