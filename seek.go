@@ -30,6 +30,7 @@ var (
 // Seek has a partition that this Consumer owns read from offset on, which may be anywhere
 // from the start of its log to the end. Running calls get DrainTimeout to finish, and
 // waiting retries are dropped. It returns once the position is committed, also while paused.
+// If another member owns the partition, the error names it.
 //
 // Messages that it passes over are never delivered. After an error that comes from ctx
 // or a rebalance, the seek may have taken effect, or may yet; Stats has the commit.
@@ -39,7 +40,7 @@ var (
 func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset int64) error {
 	p := record.Partition{Topic: strings.TrimSpace(topic), ID: int32(partition)}
 	if int(p.ID) != partition || !slices.ContainsFunc(c.workers, func(w *worker.Worker) bool { return w.Owns(p) }) {
-		return fmt.Errorf("kqbatch: cannot seek %q partition %d: this consumer does not own it", topic, partition)
+		return fmt.Errorf("kqbatch: cannot seek %q partition %d: this consumer does not own it%s", topic, partition, c.ownerOf(ctx, p.Topic, partition))
 	}
 	starts, startErrs := c.client.ListOffsets(ctx, []record.Partition{p}, cluster.LogStart, false)
 	ends, endErrs := c.client.ListOffsets(ctx, []record.Partition{p}, cluster.LogEnd, false)
@@ -50,6 +51,19 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, offset
 		return fmt.Errorf("kqbatch: cannot seek %s/%d to offset %d: want one from %d to %d: %w", p.Topic, p.ID, offset, starts[p].At, ends[p].At, kafka.OffsetOutOfRange)
 	}
 	return notMoved(c.seek(ctx, map[record.Partition]cluster.Offset{p: {At: offset}}, core.EitherWay))
+}
+
+// ownerOf returns a clause that names the member which has a partition, or "" if none is known.
+func (c *Consumer) ownerOf(ctx context.Context, topic string, partition int) string {
+	p := record.Partition{Topic: topic, ID: int32(partition)}
+	if int(p.ID) != partition || !c.running() {
+		return ""
+	}
+	owner, known := c.observer.Owner(ctx, p)
+	if !known {
+		return ""
+	}
+	return fmt.Sprintf("; the member %q does, with the client id %q on the host %q", owner.MemberID, owner.ClientID, strings.TrimPrefix(owner.Host, "/"))
 }
 
 // SeekTime has every message whose time is t or later delivered again. It is Seek for each partition

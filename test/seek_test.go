@@ -195,3 +195,13 @@ func TestSeekTimeNamesWhatItHasNotMoved(t *testing.T) {
 	require.ErrorContains(t, err, "has not moved "+w.cfg.Topic+"/0")
 	require.ErrorContains(t, err, "has not moved "+w.cfg.Topic+"/1")
 }
+
+func TestARefusedSeekNamesTheOwner(t *testing.T) {
+	w := newWorld(t, 2)
+	first, second := w.start(succeed), w.start(succeed)
+	first.owns(1)
+	second.owns(1)
+	err := first.Seek(t.Context(), w.cfg.Topic, second.partitions()[0], 0)
+	require.ErrorContains(t, err, `does not own it; the member "`)
+	assert.ErrorContains(t, err, `with the client id "kqbatch" on the host "127.0.0.1`)
+}

@@ -39,9 +39,11 @@ func (o *Observer) Reached(ctx context.Context, goals map[record.Partition]int64
 	})
 }
 
-// AssignedToOthers returns the partitions that the group has given to members whose ids are not in
-// ours. While a classic group rebalances, it has given out none.
-func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[record.Partition]bool, error) {
+// A Peer is a member of the group, as the coordinator describes it.
+type Peer struct{ MemberID, ClientID, Host string }
+
+// shares returns the partitions of each member. While a classic group rebalances, it has given out none.
+func (o *Observer) shares(ctx context.Context) (map[Peer][]record.Partition, error) {
 	shares, err := o.m.serverSideShares(ctx)
 	if errors.Is(err, kafka.GroupIdNotFound) || errors.Is(err, kafka.UnsupportedVersion) || errors.Is(err, cluster.ErrUnsupported) {
 		shares, _, err = o.m.classicShares(ctx)
@@ -49,9 +51,29 @@ func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[rec
 	if err != nil {
 		return nil, fmt.Errorf("describing the group: %w", err)
 	}
+	return shares, nil
+}
+
+// Owner returns the member that the group has given a partition to, if it is known to have done so.
+func (o *Observer) Owner(ctx context.Context, p record.Partition) (Peer, bool) {
+	shares, _ := o.shares(ctx)
+	for member, share := range shares {
+		if slices.Contains(share, p) {
+			return member, true
+		}
+	}
+	return Peer{}, false
+}
+
+// AssignedToOthers returns the partitions that the group has given to members whose ids are not in ours.
+func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[record.Partition]bool, error) {
+	shares, err := o.shares(ctx)
+	if err != nil {
+		return nil, err
+	}
 	taken := map[record.Partition]bool{}
 	for member, share := range shares {
-		if slices.Contains(ours, member) {
+		if slices.Contains(ours, member.MemberID) {
 			continue
 		}
 		for _, p := range share {
@@ -61,17 +83,17 @@ func (o *Observer) AssignedToOthers(ctx context.Context, ours []string) (map[rec
 	return taken, nil
 }
 
-// classicShares returns the partitions of each member, by its id, and whether a rebalance is under way.
-func (m *Member) classicShares(ctx context.Context) (shares map[string][]record.Partition, rebalancing bool, err error) {
+// classicShares returns the partitions of each member, and whether a rebalance is under way.
+func (m *Member) classicShares(ctx context.Context) (shares map[Peer][]record.Partition, rebalancing bool, err error) {
 	call := cluster.Call{Request: &kmsg.DescribeGroupsRequest{Groups: []string{m.cfg.Group}}}
-	shares = map[string][]record.Partition{}
+	shares = map[Peer][]record.Partition{}
 	_, err = askCoordinator(ctx, m, m.commits, call, func(r *kmsg.DescribeGroupsResponse) (code int16) {
 		for _, group := range r.Groups {
 			code = group.ErrorCode
 			rebalancing = group.State == "PreparingRebalance"
 			for _, member := range group.Members {
 				a, _ := decodeAssignment(member.MemberAssignment) // one that is unreadable has none
-				shares[member.MemberID] = a.partitions
+				shares[Peer{member.MemberID, member.ClientID, member.ClientHost}] = a.partitions
 			}
 		}
 		return code
@@ -80,9 +102,9 @@ func (m *Member) classicShares(ctx context.Context) (shares map[string][]record.
 }
 
 // serverSideShares returns the partitions that each member will have, once the others have released them.
-func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Partition, error) {
+func (m *Member) serverSideShares(ctx context.Context) (map[Peer][]record.Partition, error) {
 	call := cluster.Call{Request: &kmsg.ConsumerGroupDescribeRequest{Groups: []string{m.cfg.Group}}}
-	shares := map[string][]record.Partition{}
+	shares := map[Peer][]record.Partition{}
 	names := map[record.TopicID]string{} // an assignment is of topic ids
 	for name, topic := range m.client.Known() {
 		names[topic.ID] = name
@@ -94,9 +116,10 @@ func (m *Member) serverSideShares(ctx context.Context) (map[string][]record.Part
 				continue // the targets are from before the last join
 			}
 			for _, member := range group.Members {
+				peer := Peer{member.MemberID, member.ClientID, member.ClientHost}
 				for _, topic := range member.TargetAssignment.TopicPartitions {
 					for _, id := range topic.Partitions {
-						shares[member.MemberID] = append(shares[member.MemberID], record.Partition{Topic: names[topic.TopicID], ID: id})
+						shares[peer] = append(shares[peer], record.Partition{Topic: names[topic.TopicID], ID: id})
 					}
 				}
 			}
