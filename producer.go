@@ -24,6 +24,7 @@ var errProducerClosed = errors.New("kqbatch: the producer is closed")
 type Producer struct {
 	invalid error
 	topic   string
+	headers func(context.Context) []kafka.Header
 	log     *logs.Logger
 	sender  *produce.Sender
 	room    *semaphore.Weighted // in the queue
@@ -39,8 +40,17 @@ type Producer struct {
 	cause    error // of the first loss
 }
 
+// A ProducerOption configures a Producer.
+type ProducerOption func(*Producer)
+
+// WithHeaders gives each message the headers that a function makes of the context of Send or Push,
+// such as those of a trace. A message that has one of their names already is left as it is.
+func WithHeaders(headers func(context.Context) []kafka.Header) ProducerOption {
+	return func(p *Producer) { p.headers = headers }
+}
+
 // NewProducer returns a producer for topic. It does no I/O. Close it when done.
-func (k *Kafka) NewProducer(topic string) *Producer {
+func (k *Kafka) NewProducer(topic string, opts ...ProducerOption) *Producer {
 	var invalid faults
 	brokers := k.settings(&invalid)
 	topic = strings.TrimSpace(topic)
@@ -54,6 +64,9 @@ func (k *Kafka) NewProducer(topic string) *Producer {
 		room:    semaphore.NewWeighted(queueBytes),
 	}
 	p.closing, p.close = context.WithCancel(context.Background())
+	for _, opt := range opts {
+		opt(p)
+	}
 	return p
 }
 
@@ -68,7 +81,31 @@ func (p *Producer) Send(ctx context.Context, msgs ...kafka.Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	return sendError(p.topic, p.sender.Send(ctx, msgs))
+	return sendError(p.topic, p.sender.Send(ctx, withHeaders(msgs, p.headersOf(ctx))))
+}
+
+func (p *Producer) headersOf(ctx context.Context) []kafka.Header {
+	if p.headers == nil {
+		return nil
+	}
+	return p.headers(ctx)
+}
+
+// withHeaders changes nothing of the caller's.
+func withHeaders(msgs []kafka.Message, headers []kafka.Header) []kafka.Message {
+	if len(headers) == 0 {
+		return msgs
+	}
+	clashes := func(own kafka.Header) bool {
+		return slices.ContainsFunc(headers, func(h kafka.Header) bool { return h.Key == own.Key })
+	}
+	msgs = slices.Clone(msgs)
+	for i := range msgs {
+		if m := &msgs[i]; !slices.ContainsFunc(m.Headers, clashes) {
+			m.Headers = slices.Concat(m.Headers, headers)
+		}
+	}
+	return msgs
 }
 
 func (p *Producer) enter() error {

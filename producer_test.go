@@ -17,7 +17,7 @@ func TestThePushQueueIsBounded(t *testing.T) {
 		<-refuse
 		return nil, kafka.SASLAuthenticationFailed
 	}}).NewProducer("t")
-	p.room = semaphore.NewWeighted(5 * weight([]byte("1")))
+	p.room = semaphore.NewWeighted(5 * pushed{value: []byte("1")}.weight())
 	expired, cancel := context.WithCancel(context.Background())
 	cancel()
 	for range 5 {

@@ -18,11 +18,18 @@ const queueBytes = 32 << 20
 
 // A pushed is a message in the queue.
 type pushed struct {
-	value []byte
-	done  func(error) // tells the call that pushed it
+	value   []byte
+	headers []kafka.Header
+	done    func(error) // tells the call that pushed it
 }
 
-func weight(value []byte) int64 { return int64(len(value) + record.MessageSize) }
+func (m pushed) weight() int64 {
+	bytes := len(m.value) + record.MessageSize
+	for _, h := range m.headers {
+		bytes += len(h.Key) + len(h.Value)
+	}
+	return int64(bytes)
+}
 
 // Push queues v, as JSON with no key, to be sent in the background, and retried until Close.
 //
@@ -53,17 +60,18 @@ func (p *Producer) push(ctx context.Context, v any, done func(error)) error {
 	if err != nil {
 		return Permanent(fmt.Errorf("kqbatch: Push: %w", err))
 	}
-	if weight(value) > queueBytes {
+	m := pushed{value, p.headersOf(ctx), done}
+	if m.weight() > queueBytes {
 		return Permanent(fmt.Errorf("kqbatch: Push: the JSON is %d bytes; want less than the queue's %d", len(value), queueBytes))
 	}
-	if !p.room.TryAcquire(weight(value)) {
-		if err := p.room.Acquire(ctx, weight(value)); err != nil {
+	if !p.room.TryAcquire(m.weight()) {
+		if err := p.room.Acquire(ctx, m.weight()); err != nil {
 			return fmt.Errorf("kqbatch: Push: the queue is full: %w", err)
 		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.queue = append(p.queue, pushed{value, done})
+	p.queue = append(p.queue, m)
 	if !p.flushing {
 		p.flushing = true
 		p.calls.Go(p.flush)
@@ -92,6 +100,7 @@ func (p *Producer) flush() {
 		msgs := make([]kafka.Message, len(queue))
 		for i, m := range queue {
 			msgs[i].Value = m.value
+			msgs[i].Headers = m.headers
 		}
 		for i, err := range p.sender.SendUntil(context.Background(), p.closing, msgs) {
 			p.finish(queue[i], err)
@@ -101,7 +110,7 @@ func (p *Producer) flush() {
 
 // finish takes a message out of the queue, as stored or lost.
 func (p *Producer) finish(m pushed, err error) {
-	defer p.room.Release(weight(m.value))
+	defer p.room.Release(m.weight())
 	if err == nil {
 		m.done(nil)
 		return

@@ -30,7 +30,7 @@ const scope = "github.com/kqbatch/kqbatch/kqotel"
 type Config struct {
 	MeterProvider  metric.MeterProvider // default otel.GetMeterProvider()
 	TracerProvider trace.TracerProvider // default otel.GetTracerProvider()
-	// Propagator reads each message's trace context from its headers. Default
+	// Propagator reads and writes the trace context in a message's headers. Default
 	// W3C Trace Context.
 	Propagator propagation.TextMapPropagator
 }
