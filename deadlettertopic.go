@@ -12,6 +12,7 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/cluster"
+	"github.com/kqbatch/kqbatch/internal/letter"
 	"github.com/kqbatch/kqbatch/internal/produce"
 )
 
@@ -44,7 +45,8 @@ func (t *deadLetterTopic) store(ctx context.Context, failures []Failure) ([]int,
 			continue
 		}
 		from, _ := SourceOf(ctx, f.Message) // every message of a batch has one
-		letters = append(letters, encodeLetter(f, from))
+		l := letter.Letter{Message: f.Message, Error: f.Err.Error(), Attempts: f.Attempts, Group: from.Group, TopicID: from.TopicID, Epoch: from.LeaderEpoch}
+		letters = append(letters, l.Encode())
 		indexes = append(indexes, i)
 	}
 	if len(letters) == 0 {
@@ -70,7 +72,7 @@ func (t *deadLetterTopic) store(ctx context.Context, failures []Failure) ([]int,
 // loops reports whether m has come back from this topic through another consumer's, which only the
 // pattern has us read. Storing it would send it round again, for ever.
 func (t *deadLetterTopic) loops(m kafka.Message) bool {
-	return failedFrom(m, t.name) && !slices.Contains(t.named, m.Topic)
+	return letter.FailedFrom(m, t.name) && !slices.Contains(t.named, m.Topic)
 }
 
 // checkPolicy refuses a topic that is compacted, which would keep only the last letter of each key.

@@ -11,6 +11,7 @@ import (
 	"github.com/segmentio/kafka-go"
 
 	"github.com/kqbatch/kqbatch/internal/call"
+	"github.com/kqbatch/kqbatch/internal/letter"
 )
 
 // Redrive returns a processor for a dead-letter topic, which shows each record to p as the
@@ -39,6 +40,12 @@ func Redrive(p BatchProcessor, groups ...string) BatchProcessor {
 	return r
 }
 
+// redriven is a letter, and where it is in the dead-letter topic.
+type redriven struct {
+	letter.Letter
+	readAt place
+}
+
 type redriver struct {
 	processor  BatchProcessor
 	groups     []string
@@ -46,20 +53,21 @@ type redriver struct {
 }
 
 func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) error {
-	var r relay[letter]
-	seen := map[place]letter{}
-	err := r.convert(ctx, records, func(stored kafka.Message) (letter, error) {
-		l, err := decodeLetter(stored)
+	var r relay[redriven]
+	seen := map[place]redriven{}
+	err := r.convert(ctx, records, func(stored kafka.Message) (redriven, error) {
+		decoded, err := letter.Decode(stored)
+		l := redriven{decoded, placeOf(stored)}
 		if err != nil {
 			return l, Permanent(fmt.Errorf("the record is no dead letter: %w", err))
 		}
-		if err := d.checkGroup(ctx, l.group); err != nil {
+		if err := d.checkGroup(ctx, l.Group); err != nil {
 			return l, err
 		}
-		if first, twice := seen[placeOf(l.message)]; twice {
+		if first, twice := seen[placeOf(l.Message)]; twice {
 			return l, secondLetter(ctx, first, l)
 		}
-		seen[placeOf(l.message)] = l
+		seen[placeOf(l.Message)] = l
 		return l, nil
 	})
 	if err != nil {
@@ -69,10 +77,10 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 		return r.failed.Err()
 	}
 	msgs := make([]kafka.Message, len(r.values))
-	letters := make(map[place]letter, len(r.values))
+	letters := make(map[place]redriven, len(r.values))
 	for i, l := range r.values {
-		msgs[i] = l.message
-		letters[placeOf(l.message)] = l
+		msgs[i] = l.Message
+		letters[placeOf(l.Message)] = l
 	}
 	ctx = context.WithValue(ctx, lettersKey{}, letters)
 	return r.answer(d.processor.ProcessBatch(ctx, slices.Clone(msgs)), msgs)
@@ -80,14 +88,14 @@ func (d *redriver) ProcessBatch(ctx context.Context, records []kafka.Message) er
 
 // secondLetter says what becomes of a letter with the place of an earlier one in its call. A BatchError
 // could not tell the two apart, so it waits for a call of its own. Under Repeatable there is none.
-func secondLetter(ctx context.Context, first, second letter) error {
+func secondLetter(ctx context.Context, first, second redriven) error {
 	switch {
 	case !isRepeatable(ctx):
 		return ErrNotAttempted
-	case first.topicID == second.topicID && first.epoch == second.epoch && bytes.Equal(first.message.Value, second.message.Value):
+	case first.TopicID == second.TopicID && first.Epoch == second.Epoch && bytes.Equal(first.Message.Value, second.Message.Value):
 		return errNotWanted
 	}
-	return Permanent(fmt.Errorf("the batch has another message that was read at %v", placeOf(second.message)))
+	return Permanent(fmt.Errorf("the batch has another message that was read at %v", placeOf(second.Message)))
 }
 
 // checkGroup returns nil if the letters of group are to be passed on.
@@ -112,7 +120,7 @@ type lettersKey struct{}
 
 // lettersOf returns the letters of a call that Redrive has made, by the first place of their
 // messages. It is nil for any other call.
-func lettersOf(ctx context.Context) map[place]letter {
-	letters, _ := ctx.Value(lettersKey{}).(map[place]letter)
+func lettersOf(ctx context.Context) map[place]redriven {
+	letters, _ := ctx.Value(lettersKey{}).(map[place]redriven)
 	return letters
 }

@@ -96,8 +96,8 @@ func laneOf(ctx context.Context, m kafka.Message) (_ lane, offset int64, ok bool
 		return lane{}, 0, false
 	}
 	at := placeOf(m)
-	if letter, redriven := lettersOf(ctx)[at]; redriven {
-		at = letter.readAt
+	if l, ok := lettersOf(ctx)[at]; ok {
+		at = l.readAt
 	}
 	l := lane{topic: at.topic, partition: at.partition}
 	if Ordering(c.Ordering) == ByKey {

@@ -53,8 +53,8 @@ func SourceOf(ctx context.Context, m kafka.Message) (Source, bool) {
 		return Source{}, false
 	}
 	return Source{
-		Group: stored.Group, Topic: m.Topic, TopicID: l.topicID, Partition: m.Partition, Offset: m.Offset,
-		LeaderEpoch: l.epoch, Ordering: stored.Ordering, Letter: &stored, FailedIn: l.group,
+		Group: stored.Group, Topic: m.Topic, TopicID: l.TopicID, Partition: m.Partition, Offset: m.Offset,
+		LeaderEpoch: l.Epoch, Ordering: stored.Ordering, Letter: &stored, FailedIn: l.Group,
 	}, true
 }
 
