@@ -10,20 +10,20 @@ import (
 )
 
 // LoadEnv calls Set for each variable that begins with prefix: with "APP" or "APP_", APP_MAX_RETRY sets
-// MaxRetry. It ignores a variable that is empty or names no field, such as APP_BROKERS. But it refuses
+// MaxRetry. It ignores a variable that is empty or names no field, such as those of KafkaConfig.LoadEnv. But it refuses
 // one that looks meant for a field, such as APP_WORKER or APP_GROUP_ID, unless that field has its value
 // already. The error names every bad variable, and then nothing is changed.
 func (c *Config) LoadEnv(prefix string) error {
-	prefix = strings.ToUpper(strings.TrimRight(strings.TrimSpace(prefix), "_"))
-	if prefix == "" {
-		return errors.New(`kqbatch: LoadEnv has no prefix; want one such as "APP"`)
+	found, err := variables(prefix)
+	if err != nil {
+		return err
 	}
 	var (
 		loaded = *c
 		others []variable
 		errs   []error
 	)
-	for _, v := range variables(prefix) {
+	for _, v := range found {
 		if !isSetting(v.setting) {
 			others = append(others, v)
 		} else if err := loaded.Set(v.setting, v.value); err != nil {
@@ -44,7 +44,11 @@ func (c *Config) LoadEnv(prefix string) error {
 // A variable of the environment has a name, whose part after the prefix is its setting.
 type variable struct{ name, setting, value string }
 
-func variables(prefix string) (found []variable) {
+func variables(prefix string) (found []variable, err error) {
+	prefix = strings.ToUpper(strings.TrimRight(strings.TrimSpace(prefix), "_"))
+	if prefix == "" {
+		return nil, errors.New(`kqbatch: LoadEnv has no prefix; want one such as "APP"`)
+	}
 	for _, entry := range slices.Sorted(slices.Values(os.Environ())) {
 		name, value, _ := strings.Cut(entry, "=")
 		name = strings.Trim(name, " \t\ufeff") // as a file that no shell reads can leave it
@@ -53,7 +57,7 @@ func variables(prefix string) (found []variable) {
 			found = append(found, variable{name, setting, value})
 		}
 	}
-	return found
+	return found, nil
 }
 
 func isSetting(name string) bool {
