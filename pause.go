@@ -23,6 +23,9 @@ func (c *Consumer) setPaused(paused bool) {
 	}
 }
 
+// Reads reports whether the Config names a topic, or has a pattern that matches it.
+func (c *Consumer) Reads(topic string) bool { return c.reads(strings.TrimSpace(topic)) }
+
 // PauseTopic lets no call start for some partitions of a topic, or for all if none is given,
 // once it has returned. Running calls finish and are committed; retries wait too. The
 // other partitions go on.
