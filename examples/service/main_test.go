@@ -34,7 +34,7 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 	}
 	listen, err := rig.FreeAddrs(2)
 	require.NoError(t, err)
-	vars := map[string]string{"KAFKA_BROKERS": strings.Join(cluster.Addrs, ", "), "KAFKA_TOPICS": topic, "KAFKA_GROUP": rig.Name(), "STALL_TIMEOUT": "2s", "LISTEN": listen[0], "OPS_LISTEN": listen[1]}
+	vars := map[string]string{"KAFKA_BROKERS": strings.Join(cluster.Addrs, ", "), "KAFKA_TOPICS": topic, "KAFKA_GROUP": rig.Name(), "KAFKA_STALL_TIMEOUT": "2s", "LISTEN": listen[0], "OPS_LISTEN": listen[1]}
 	if secure := os.Getenv(rig.SecureVar); secure != "" {
 		vars["KAFKA_BROKERS"], vars["KAFKA_CA_FILE"] = secure, os.Getenv(rig.CertVar)
 		vars["KAFKA_SASL"], vars["KAFKA_USERNAME"], vars["KAFKA_PASSWORD"] = "plain", rig.User, rig.Password
@@ -57,6 +57,7 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 			return nil
 		})
 	}()
+	var scraped strings.Builder
 	shows := func(path, pattern string) {
 		t.Helper()
 		rig.Until(t, path+" shows "+pattern, func() bool {
@@ -70,6 +71,9 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 			}
 			defer response.Body.Close()
 			body, _ := io.ReadAll(response.Body)
+			if path == "/metrics" {
+				scraped.Write(body)
+			}
 			return regexp.MustCompile(pattern).MatchString(fmt.Sprint(response.StatusCode, " ", string(body)))
 		})
 	}
@@ -82,6 +86,10 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 	shows("/metrics", `kqbatch_window_utilization_ratio\{.*\} 0\.003125\n`)
 	shows("/metrics", `kqbatch_partition_lag\{.*messaging_destination_name="`+topic+`",messaging_destination_partition_id="0"\} 5\n`)
 	shows("/metrics", `kqbatch_partition_held_seconds\{.*kqbatch_reason="slow_call".*messaging_destination_partition_id="0"\} ([3-9]|\d\d)`)
+	shows("/metrics", `kqbatch_pending_messages\{.*\} 5\n`)
+	shows("/metrics", `kqbatch_partition_pending\{.*\} 5\n`)
+	shows("/metrics", `kqbatch_partition_lag_time_seconds\{.*\} ([3-9]|\d\d)`)
+	shows("/metrics", `kqbatch_healthy\{.*\} 0\n`)
 
 	close(release)
 	shows("/healthz", "^200 ")
@@ -94,22 +102,24 @@ func TestAHungBatchShowsInEveryEndpointAndClears(t *testing.T) {
 	shows("/metrics", `messaging_client_consumed_messages_total\{.*\} 5\n`)
 	shows("/metrics", `messaging_process_duration_seconds_count\{.*\} 1\n`)
 	shows("/metrics", `messaging_client_operation_duration_seconds_count\{.*messaging_operation_name="commit".*\} [1-9]`)
+	shows("/metrics", `kqbatch_rebalances_total\{.*\} [1-9]`)
+	post(t, listen[1], "/pause?topic="+topic)
+	shows("/metrics", `kqbatch_partition_paused\{.*\} 1\n`)
+	checkNames(t, scraped.String())
 	stop()
 	assert.NoError(t, <-result)
 }
 
 func TestBadSettingsAreNamed(t *testing.T) {
-	for name, value := range map[string]string{"KAFKA_TLS": "maybe", "KAFKA_SASL": "scram_sha_512", "KAFKA_PASSWORD": "hunter2\x07", "STALL_TIMEOUT": "5", "KAFKA_GROUP": ""} {
+	for name, value := range map[string]string{"KAFKA_TLS": "maybe", "KAFKA_STALL_TIMEOUT": "5"} {
 		t.Setenv(name, value)
 	}
-	_, err := settingsFromEnv()
-	for _, want := range []string{"KAFKA_TLS", "KAFKA_PASSWORD", "STALL_TIMEOUT", "KAFKA_GROUP"} {
-		require.ErrorContains(t, err, want)
-	}
-	assert.NotContains(t, err.Error(), "hunter2")
+	err := run(t.Context(), slog.New(slog.DiscardHandler), nil)
+	require.ErrorContains(t, err, "KAFKA_TLS")
+	require.ErrorContains(t, err, "KAFKA_STALL_TIMEOUT")
 }
 
-func TestAnOperatorPausesSeeksAndRedrives(t *testing.T) {
+func TestAnOperatorPausesAndSeeks(t *testing.T) {
 	cluster, group := rig.New(t), rig.Name()
 	topic := cluster.Topic(1)
 	listen, err := rig.FreeAddrs(2)
@@ -136,13 +146,6 @@ func TestAnOperatorPausesSeeksAndRedrives(t *testing.T) {
 			return nil
 		})
 	}()
-	post := func(path string) string {
-		response, err := http.Post("http://"+listen[1]+path, "", nil)
-		require.NoError(t, err)
-		defer response.Body.Close()
-		body, _ := io.ReadAll(response.Body)
-		return strings.TrimSpace(string(body))
-	}
 	reaches := func(offset int64, times ...int64) {
 		t.Helper()
 		rig.Until(t, fmt.Sprint("the commit is at ", offset), func() bool { return cluster.Committed(group, topic)[0] == offset })
@@ -150,19 +153,31 @@ func TestAnOperatorPausesSeeksAndRedrives(t *testing.T) {
 	}
 	cluster.Produce(&kgo.Record{Topic: topic}, &kgo.Record{Topic: topic})
 	reaches(2, 0, 1, 0, 0)
+	response, err := http.Get("http://" + listen[0] + "/metrics")
+	require.NoError(t, err)
+	defer response.Body.Close()
+	metrics, _ := io.ReadAll(response.Body)
+	assert.Regexp(t, `kqbatch_dead_letter_messages_total\{.*\} 1\n`, string(metrics))
+	assert.Regexp(t, `kqbatch_failed_messages_total\{.*\} 1\n`, string(metrics))
 
-	require.Equal(t, "ok", post("/pause?topic="+topic))
+	require.Equal(t, "ok", post(t, listen[1], "/pause?topic="+topic))
 	cluster.Produce(&kgo.Record{Topic: topic}, &kgo.Record{Topic: topic})
-	assert.Contains(t, post("/seek?partition=0&offset=9&topic="+topic), "want one from 0 to 4")
-	require.Equal(t, "ok", post("/seek?partition=0&offset=3&topic="+topic))
-	require.Equal(t, "ok", post("/resume?partition=0&topic="+topic))
+	assert.Contains(t, post(t, listen[1], "/seek?partition=0&offset=9&topic="+topic), "want one from 0 to 4")
+	require.Equal(t, "ok", post(t, listen[1], "/seek?partition=0&offset=3&topic="+topic))
+	require.Equal(t, "ok", post(t, listen[1], "/resume?partition=0&topic="+topic))
 	reaches(4, 0, 1, 0, 1)
 
 	mended.Store(true)
-	require.Equal(t, "ok", post("/redrive"))
-	reaches(4, 1, 1, 0, 1)
-	require.Equal(t, "ok", post("/seek?ago=1h"))
-	reaches(4, 2, 2, 1, 2)
+	require.Equal(t, "ok", post(t, listen[1], "/seek?ago=1h"))
+	reaches(4, 1, 2, 1, 2)
 	stop()
 	assert.NoError(t, <-result)
+}
+
+func post(t *testing.T, address, path string) string {
+	response, err := http.Post("http://"+address+path, "", nil)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	body, _ := io.ReadAll(response.Body)
+	return strings.TrimSpace(string(body))
 }

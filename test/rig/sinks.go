@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// installed returns a path in the folder to which .ci/servers installs.
-func installed(path string) string {
+// Installed returns a path in the folder to which .ci/servers installs.
+func Installed(path string) string {
 	return filepath.Join(cmp.Or(os.Getenv("KQBATCH_SERVERS"), "/var/tmp/kqbatch-servers"), path)
 }
 
@@ -35,7 +35,7 @@ func ClickHouse() (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.command = []string{installed("bin/python"), "clickhouse.py", ports[0]}
+	s.command = []string{Installed("bin/python"), "clickhouse.py", ports[0]}
 	return s, os.WriteFile(filepath.Join(s.dir, "clickhouse.py"), clickHouseServer, 0o600)
 }
 
@@ -57,7 +57,7 @@ func S3() (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.command = []string{installed("bin/weed"), "server", "-dir=.", "-s3", "-s3.config=s3.json", "-ip=127.0.0.1", "-ip.bind=127.0.0.1",
+	s.command = []string{Installed("bin/weed"), "server", "-dir=.", "-s3", "-s3.config=s3.json", "-ip=127.0.0.1", "-ip.bind=127.0.0.1",
 		"-master.peers=none", "-master.telemetry=false", "-s3.port.iceberg=0", "-volume.max=0", "-master.volumeSizeLimitMB=1024"}
 	for i, part := range []string{"s3", "filer", "master", "volume"} {
 		s.command = append(s.command, fmt.Sprintf("-%s.port=%s", part, ports[2*i]), fmt.Sprintf("-%s.port.grpc=%s", part, ports[2*i+1]))
@@ -85,13 +85,13 @@ func OpenSearch() (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	home := installed("libexec/opensearch")
+	home := Installed("libexec/opensearch")
 	const options = "-Xms512m\n-Xmx512m\n-XX:+UseSerialGC\n-XX:TieredStopAtLevel=1\n-javaagent:agent/opensearch-agent.jar\n--add-opens=java.base/java.nio=ALL-UNNAMED\n"
 	config := filepath.Join(s.dir, "config")
 	if err := os.CopyFS(config, os.DirFS(filepath.Join(home, "config"))); err != nil {
 		return nil, fmt.Errorf("%w; .ci/servers installs it", err)
 	}
-	s.env = []string{"OPENSEARCH_PATH_CONF=" + config, "OPENSEARCH_JAVA_HOME=" + installed("lib/jvm"), "OPENSEARCH_TMPDIR=" + s.dir}
+	s.env = []string{"OPENSEARCH_PATH_CONF=" + config, "OPENSEARCH_JAVA_HOME=" + Installed("lib/jvm"), "OPENSEARCH_TMPDIR=" + s.dir}
 	s.command = []string{filepath.Join(home, "bin/opensearch"), "-Ediscovery.type=single-node", "-Enetwork.host=127.0.0.1", "-Ehttp.port=" + ports[0],
 		"-Etransport.port=" + ports[1], "-Epath.data=" + s.dir + "/data", "-Epath.logs=" + s.dir + "/logs", "-Ecluster.routing.allocation.disk.threshold_enabled=false"}
 	s.ready = func() bool {
@@ -104,7 +104,7 @@ func OpenSearch() (*Server, error) {
 
 // DuckDB runs a query in a folder, and returns its rows as Python prints them.
 func DuckDB(t testing.TB, dir, query string) string {
-	cmd := exec.Command(installed("bin/python"), "-c", `import duckdb, sys; print(duckdb.connect(config={"autoinstall_known_extensions": False}).sql(sys.argv[1]).fetchall())`, query)
+	cmd := exec.Command(Installed("bin/python"), "-c", `import duckdb, sys; print(duckdb.connect(config={"autoinstall_known_extensions": False}).sql(sys.argv[1]).fetchall())`, query)
 	cmd.Dir = dir
 	cmd.Stderr = t.Output()
 	out, err := cmd.Output()
