@@ -1,6 +1,7 @@
 // Command demo drains one topic through a slow sink twice, in clamped mode and
 // with OrderedCommit, and checks that each run saw every message exactly once. It then
 // crashes a consumer under live traffic, with and without Repeatable, and counts the duplicates.
+// With -serve, it shows the operator's page instead.
 package main
 
 import (
@@ -37,10 +38,16 @@ const (
 func main() {
 	brokers := flag.String("brokers", "", "comma-separated brokers, on which topics are created and deleted (default: an embedded broker)")
 	messages := flag.Int("messages", 96_000, "messages in the topic")
+	address := flag.String("serve", "", "instead, serve the page of a running consumer at this address, such as localhost:8080")
 	flag.Parse()
 	log.SetFlags(0)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := run(ctx, os.Stdout, *brokers, *messages)
+	var err error
+	if *address != "" {
+		err = serve(ctx, os.Stdout, *address)
+	} else {
+		err = run(ctx, os.Stdout, *brokers, *messages)
+	}
 	stop()
 	if err != nil {
 		log.Fatal(err)
