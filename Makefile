@@ -9,16 +9,17 @@ OWN_PROTOCOL := ChangesItsProtocol|SharedWithOtherClients|RollsFromTheLastReleas
 
 # Every module, on an embedded broker. The root must also build alone, as its users get it.
 # The simulated sinks of internal/flow have no goroutines, so the race detector would only slow them.
+# The command's main package only adds the clouds' SDKs, which take minutes to compile; test-kafka runs it.
 # Tests on a fake clock are left out of race builds: see test/sim/doc.go.
 test:
-	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test $$(go list work | grep -v internal/flow)
+	go test -race -count=1 -vet=off -p 3 -skip TestSchedules ./test $$(go list work | grep -v -e internal/flow -e 'cmd/kqbatch$$')
 	go test -count=1 -vet=off -skip TestSchedules ./internal/flow ./kqtest ./test/sim
 	go test -count=1 -vet=off ./internal/core ./test/sim -run TestSchedules -rapid.seed=1 -rapid.checks=100
 	GOWORK=off go vet ./...
 
 # The black-box suite and the examples, on Apache Kafka or on KQBATCH_BROKERS.
 test-kafka:
-	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/exactlyonce ./test/clickhouse ./test/install ./examples/... ./kqotel
+	KQBATCH_KAFKA_VERSION=$(KAFKA) go run ./test/cmd/withkafka go test -race -count=1 -p 1 ./test ./test/exactlyonce ./test/clickhouse ./test/install ./test/page ./examples/... ./kqotel
 
 test-protocols:
 	for protocol in cooperative server-side; do \

@@ -42,19 +42,30 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 	return strings.TrimSpace(string(out))
 }
 
+// A checkout is what the go command needs to get this repository's HEAD, as users get it from its host.
+type checkout struct {
+	root, head, cache, proxy string
+	env, fromGit             []string
+}
+
+func newCheckout(t *testing.T) checkout {
+	c := checkout{root: run(t, ".", nil, "git", "rev-parse", "--show-toplevel"), head: run(t, ".", nil, "git", "rev-parse", "HEAD"), cache: filepath.Join(t.TempDir(), "cache")}
+	c.proxy = "file://" + filepath.Join(run(t, ".", nil, "go", "env", "GOMODCACHE"), "cache", "download") + "," + run(t, ".", nil, "go", "env", "GOPROXY")
+	c.env = []string{"GOWORK=off", "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOMODCACHE=" + c.cache, "GOPROXY=" + c.proxy, "GONOSUMDB=*"}
+	c.fromGit = []string{"GOPRIVATE=" + module, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + c.root + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module}
+	return c
+}
+
 func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 	rig.NeedReal(t) // not for the broker's sake: `make test` should not need git or a module proxy
 	cluster, db, clickHouse := rig.New(t), rig.StartPostgres(t), rig.Serve(t, rig.ClickHouse)
-	root, head := run(t, ".", nil, "git", "rev-parse", "--show-toplevel"), run(t, ".", nil, "git", "rev-parse", "HEAD")
-	proxy := "file://" + filepath.Join(run(t, ".", nil, "go", "env", "GOMODCACHE"), "cache", "download") + "," + run(t, ".", nil, "go", "env", "GOPROXY")
-	work := t.TempDir()
-	cache := filepath.Join(work, "cache")
+	c, work := newCheckout(t), t.TempDir()
 
 	try := func(route string, env []string, steps ...[]string) {
 		dir, topic := filepath.Join(work, route), cluster.Topic(1)
 		require.NoError(t, os.CopyFS(dir, os.DirFS("testdata")))
 		require.NoError(t, os.CopyFS(filepath.Join(dir, "events"), os.DirFS("../../examples/events")))
-		env = append([]string{"GOWORK=off", "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOMODCACHE=" + cache, "GOPROXY=" + proxy, "GONOSUMDB=*"}, env...)
+		env = slices.Concat(c.env, env)
 		run(t, dir, env, "go", "mod", "init", "example.com/app")
 		for _, step := range steps {
 			run(t, dir, env, step...)
@@ -73,15 +84,14 @@ func TestProgramsOutsideTheCheckoutConsumeATopic(t *testing.T) {
 
 	replace := []string{"go", "mod", "edit"}
 	for _, dir := range modules {
-		replace = append(replace, "-replace", module+dir+"="+root+dir)
+		replace = append(replace, "-replace", module+dir+"="+c.root+dir)
 	}
 	try("clone", nil, replace)
-	try("git", []string{"GOPRIVATE=" + module, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + root + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module},
-		getAll(head))
+	try("git", c.fromGit, getAll(c.head))
 
 	// That left module zips in the cache, which has the layout of a proxy.
-	version := run(t, filepath.Join(work, "git"), []string{"GOWORK=off", "GOMODCACHE=" + cache}, "go", "list", "-m", "-f", "{{.Version}}", module)
-	try("zip", []string{"GOMODCACHE=" + cache + "-2", "GOPROXY=file://" + filepath.Join(cache, "cache", "download") + "," + proxy},
+	version := run(t, filepath.Join(work, "git"), []string{"GOWORK=off", "GOMODCACHE=" + c.cache}, "go", "list", "-m", "-f", "{{.Version}}", module)
+	try("zip", []string{"GOMODCACHE=" + c.cache + "-2", "GOPROXY=file://" + filepath.Join(c.cache, "cache", "download") + "," + c.proxy},
 		getAll(version))
 }
 
