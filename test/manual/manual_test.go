@@ -26,7 +26,7 @@ var packages = []string{
 	"context", "crypto/tls", "encoding/json", "errors", "fmt", "log", "net/http", "os", "strings", "testing", "time",
 	"github.com/jackc/pgx/v5", "github.com/jackc/pgx/v5/pgxpool", "github.com/segmentio/kafka-go",
 	"github.com/segmentio/kafka-go/sasl/plain", "go.yaml.in/yaml/v3", "golang.org/x/time/rate",
-	module, module + "/kqblob", module + "/kqotel", module + "/kqpg", module + "/kqtest",
+	module, module + "/kqblob", module + "/kqhttp", module + "/kqotel", module + "/kqpg", module + "/kqtest",
 }
 
 const given = `
