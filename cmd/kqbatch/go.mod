@@ -4,8 +4,8 @@ go 1.26.0
 
 require (
 	github.com/alecthomas/kong v1.17.0
-	github.com/kqbatch/kqbatch v0.0.0-20261229185710-66e4d6b9ac20
-	github.com/kqbatch/kqbatch/kqblob v0.0.0-00010101000000-000000000000
+	github.com/kqbatch/kqbatch v0.0.0-20261229213004-9f5ff74325dc
+	github.com/kqbatch/kqbatch/kqblob v0.0.0-20261229213004-9f5ff74325dc
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go v1.22.3
@@ -112,7 +112,3 @@ require (
 	google.golang.org/grpc v1.84.0 // indirect
 	google.golang.org/protobuf v1.36.12 // indirect
 )
-
-replace github.com/kqbatch/kqbatch => ../..
-
-replace github.com/kqbatch/kqbatch/kqblob => ../../kqblob
