@@ -98,8 +98,25 @@ func (w *world) checkCommit(positions []source.Position) {
 	w.commit = positions
 }
 
+// checkProgress has the view look at every message that it may, and report none as settled that is not.
+func (w *world) checkProgress() {
+	for i, view := range w.core.View(w.now).Partitions {
+		settled := w.tenures[view.Partition.ID].settled
+		most := 0
+		for _, is := range settled[min(int(view.Committed), len(settled)):] {
+			most += count(is)
+		}
+		p := w.core.partitions[i]
+		dropsWork := p.state != consuming || p.seeking
+		if view.Settled < 0 || view.Settled > int64(most) && !dropsWork {
+			broken("progress", "%v reports %d settled above its commit, of %d", view.Partition, view.Settled, most)
+		}
+	}
+}
+
 // checkState compares the core's own data with the model.
 func (w *world) checkState() {
+	w.checkProgress()
 	bytes := 0
 	for block, t := range w.blocks {
 		bytes += count(t.live) * block.Size()
