@@ -22,9 +22,11 @@ var (
 	// ErrNotJoined says that a worker has never joined the group, or that the
 	// consumer is not running. It suits a readiness probe.
 	ErrNotJoined = errors.New("has not joined the group")
-	// ErrStalled says that a batch, or OnAssigned, has been running for StallTimeout. It suits a
-	// liveness probe.
+	// ErrStalled says that a batch, or OnAssigned, has been running for StallTimeout, retries included.
 	ErrStalled = errors.New("is stalled")
+	// ErrHung comes with ErrStalled if one call of user code has not returned in all that time.
+	// It suits a liveness probe: a restart may end such a call, but does not mend a sink or a message.
+	ErrHung = errors.New("is hung")
 )
 
 // Healthy returns nil, or an error that names every cause: a worker has never
@@ -65,7 +67,7 @@ func lasting(fault source.Fault) bool {
 func (c *Consumer) troubles(w *worker.Snapshot) []error {
 	switch {
 	case !w.AssigningSince.IsZero() && time.Since(w.AssigningSince) >= c.cfg.StallTimeout:
-		return []error{fmt.Errorf("%w: OnAssigned has been running for %v", ErrStalled, time.Since(w.AssigningSince).Round(time.Second))}
+		return []error{fmt.Errorf("%w: OnAssigned %w, and has been running for %v", ErrStalled, ErrHung, time.Since(w.AssigningSince).Round(time.Second))}
 	case w.Joins > 0:
 		return append(sinkTroubles(w), brokerTroubles(w)...)
 	case w.Broker.Join.Err != nil:
@@ -78,6 +80,9 @@ func sinkTroubles(w *worker.Snapshot) (causes []error) {
 	if b := w.Stalled; b != nil && !w.Paused {
 		causes = append(causes, fmt.Errorf("%w: the batch of %s has been running for %v (attempts: %d, last error: %s)",
 			ErrStalled, b.Extents, time.Since(b.Started).Round(time.Millisecond), b.Attempts, cmp.Or(textOf(b.Err), "none")))
+	}
+	if b := w.Hung; b != nil && !w.Paused {
+		causes = append(causes, fmt.Errorf("%w: a call with the batch of %s has not returned", ErrHung, b.Extents))
 	}
 	if err := w.RateLimiter.Err; err != nil {
 		causes = append(causes, fmt.Errorf("gets an error from the limiter: %w", err))

@@ -23,7 +23,7 @@ var page embed.FS
 //
 //	/          a page that draws each partition's window, and updates itself
 //	/healthz   503 with the causes, unless Healthy returns nil: for a readiness probe
-//	/livez     503 only for kqbatch.ErrStalled: for a liveness probe
+//	/livez     503 only for kqbatch.ErrHung: for a liveness probe
 //	/stats     Stats as JSON
 func Handler(c *kqbatch.Consumer) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -39,7 +39,7 @@ func Handler(c *kqbatch.Consumer) http.Handler {
 		case name == "healthz":
 			probe(w, c.Healthy())
 		case name == "livez":
-			probe(w, stall(c.Healthy()))
+			probe(w, hung(c.Healthy()))
 		case name == "stats":
 			w.Header().Set("Content-Type", "application/json")
 			_ = json.NewEncoder(w).Encode(c.Stats()) // fails only if the client has gone
@@ -53,9 +53,9 @@ func Handler(c *kqbatch.Consumer) http.Handler {
 	})
 }
 
-// stall returns err if a restart may help.
-func stall(err error) error {
-	if errors.Is(err, kqbatch.ErrStalled) {
+// hung returns err if a restart may help.
+func hung(err error) error {
+	if errors.Is(err, kqbatch.ErrHung) {
 		return err
 	}
 	return nil

@@ -147,6 +147,8 @@ func (b *Batch) has(chosen func(*partition) bool) bool {
 	return false
 }
 
+func (b *Batch) inUserCode() bool { return b.state == calling || b.state == givingUp }
+
 func (b *Batch) hasProcessor() bool { return b.state >= awaitingRate && b.state <= ending }
 
 // update applies a change to b, and keeps the counts of its partitions and of the processors true.

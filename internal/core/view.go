@@ -17,6 +17,7 @@ type View struct {
 	WindowUsed, Bytes int
 	Oldest            *BatchView
 	Stalled           *BatchView      // the oldest that has been at work for StallTimeout
+	Hung              *BatchView      // the oldest that has been in one call of user code for that long
 	OverLimit         *BatchView      // the oldest that the dead-letter limit holds
 	Partitions        []PartitionView // by topic and number
 }
@@ -77,6 +78,7 @@ func (c *Core) View(now time.Time) View {
 
 		Oldest:     oldest(func(*Batch) bool { return true }),
 		Stalled:    oldest(func(b *Batch) bool { return b.worked(now) >= c.cfg.StallTimeout }),
+		Hung:       oldest(func(b *Batch) bool { return b.inUserCode() && now.Sub(b.step.since) >= c.cfg.StallTimeout }),
 		OverLimit:  oldest((*Batch).overLimit),
 		Partitions: make([]PartitionView, len(c.partitions)),
 	}

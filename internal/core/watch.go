@@ -49,8 +49,7 @@ func (c *Core) watch(now time.Time) {
 		if !c.cfg.Clamped {
 			c.tracker.SetAside(b.offsets)
 		}
-		inUserCode := b.state == calling || b.state == givingUp
-		if inUserCode && !b.step.overdue && now.Sub(b.step.since) >= overdueAge {
+		if b.inUserCode() && !b.step.overdue && now.Sub(b.step.since) >= overdueAge {
 			c.reportHung(b)
 			c.update(b, func() { b.step.overdue = true })
 		}

@@ -91,3 +91,20 @@ func TestLagInSecondsOfMessagesThatAreInNoBatch(t *testing.T) {
 		assert.InDelta(t, 40, partition().LagSeconds, 0.1, "in the buffer: by its timestamp")
 	})
 }
+
+func TestOnlyACallThatDoesNotReturnIsHung(t *testing.T) {
+	for hangs, call := range map[bool]time.Duration{true: time.Hour, false: time.Second} {
+		timed(t, 1, func(t *testing.T, w *world) {
+			w.fill(topic, 0, 1, 1)
+			c, stop := w.run(kqbatch.Config{}, func(ctx context.Context, _ []kafka.Message) error {
+				return errors.Join(sleep(ctx, call), errors.New("the sink is down"))
+			})
+			defer stop()
+			time.Sleep(4 * time.Minute)
+			require.NoError(t, c.Healthy())
+			time.Sleep(2 * time.Minute)
+			require.ErrorIs(t, c.Healthy(), kqbatch.ErrStalled)
+			assert.Equal(t, hangs, errors.Is(c.Healthy(), kqbatch.ErrHung))
+		})
+	}
+}
