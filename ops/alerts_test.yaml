@@ -27,7 +27,7 @@ tests:
             exp_annotations: {summary: "No process of g reports."}
 
   - interval: 1m
-    input_series: [{series: 'kqbatch_partition_held_seconds{messaging_consumer_group_name="g",instance="a",messaging_destination_name="t",messaging_destination_partition_id="3",kqbatch_reason="retrying"}', values: _x27 1+60x2}]
+    input_series: [{series: 'kqbatch_partition_held_seconds{messaging_consumer_group_name="g",instance="a",messaging_destination_name="t",messaging_destination_partition_id="3",kqbatch_reason="retrying"}', values: 3x30}]
     alert_rule_test: [{eval_time: 30m, alertname: KqbatchPartitionHeld}]
   - interval: 1m
     input_series: [{series: 'kqbatch_partition_held_seconds{messaging_consumer_group_name="g",instance="a",messaging_destination_name="t",messaging_destination_partition_id="3",kqbatch_reason="retrying"}', values: 1+60x30}]
@@ -51,7 +51,7 @@ tests:
             exp_annotations: {summary: "g is over 10 minutes behind on t."}
 
   - interval: 1m
-    input_series: [{series: 'kqbatch_expired_messages_total{messaging_consumer_group_name="g",instance="a"}', values: 7x30}]
+    input_series: [{series: 'kqbatch_expired_messages_total{messaging_consumer_group_name="g",instance="a"}', values: 7x14 stale 7x14}]
     alert_rule_test: [{eval_time: 30m, alertname: KqbatchMessagesExpired}]
   - interval: 1m
     input_series: [{series: 'kqbatch_expired_messages_total{messaging_consumer_group_name="g",instance="a"}', values: _x25 7x5}]
@@ -63,7 +63,7 @@ tests:
             exp_annotations: {summary: "Retention has deleted messages that g had not read."}
 
   - interval: 1m
-    input_series: [{series: 'kqbatch_failed_messages_total{messaging_consumer_group_name="g",instance="a"}', values: 7x30}]
+    input_series: [{series: 'kqbatch_failed_messages_total{messaging_consumer_group_name="g",instance="a"}', values: 7x14 stale 7x14}]
     alert_rule_test: [{eval_time: 30m, alertname: KqbatchMessagesGivenUpOn}]
   - interval: 1m
     input_series: [{series: 'kqbatch_failed_messages_total{messaging_consumer_group_name="g",instance="a"}', values: 0x25 7x5}]
@@ -75,16 +75,16 @@ tests:
             exp_annotations: {summary: "g has given up on messages. `kqbatch dead --summary` shows why."}
 
   - interval: 1m
-    input_series: [{series: 'kqbatch_retries_total{messaging_consumer_group_name="g",instance="a"}', values: 0+1x30}]
+    input_series: [{series: 'kqbatch_retries_total{messaging_consumer_group_name="g",instance="a"}', values: 0+20x30}, {series: 'messaging_process_duration_seconds_count{messaging_consumer_group_name="g"}', values: 0+1000x30}]
     alert_rule_test: [{eval_time: 30m, alertname: KqbatchRetrying}]
   - interval: 1m
-    input_series: [{series: 'kqbatch_retries_total{messaging_consumer_group_name="g",instance="a"}', values: 0+20x30}]
+    input_series: [{series: 'kqbatch_retries_total{messaging_consumer_group_name="g",instance="a"}', values: 0+20x30}, {series: 'messaging_process_duration_seconds_count{messaging_consumer_group_name="g"}', values: 0+100x30}]
     alert_rule_test:
       - eval_time: 30m
         alertname: KqbatchRetrying
         exp_alerts:
           - exp_labels: {messaging_consumer_group_name: "g", severity: "warning"}
-            exp_annotations: {summary: "The sink of g keeps failing."}
+            exp_annotations: {summary: "The sink of g needs a retry for over one batch in ten."}
 
   - interval: 1m
     input_series: [{series: 'kqbatch_throttled_time_seconds_total{messaging_consumer_group_name="g",instance="a"}', values: 0+6x30}]
