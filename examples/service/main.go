@@ -1,5 +1,6 @@
 // Command service is a complete consumer. Set KAFKA_BROKERS, KAFKA_TOPICS, KAFKA_GROUP, and any other field of
 // Config or KafkaConfig. LISTEN has the page, probes and metrics. OPS_LISTEN has the controls, with no login.
+// Dead letters go to the topic KAFKA_DEAD_LETTER_TOPIC, or else to the group's name with ".dead". It must exist.
 package main
 
 import (

@@ -104,7 +104,7 @@ function drawPartitions(partitions) {
   const inOrder = [...rows.values()];
   if (inOrder.length !== list.children.length || inOrder.some((row, i) => row !== list.children[i])) list.replaceChildren(...inOrder);
   let more = "";
-  if (crowded) more = `${count(matching.length - mostRows)} more are no further behind. The filter finds them.`;
+  if (crowded) more = `${count(matching.length - mostRows)} more. The filter finds them.`;
   if (matching.length === 0) more = partitions.length > 0 ? "No partition matches." : "This process has no partition.";
   setText(byId("more"), more);
 }
