@@ -55,7 +55,7 @@ var connectionNames = map[string][]string{
 	"COMPRESSION":           {"COMPRESSION_TYPE"},
 	"ALLOW_PLAINTEXT_LOGIN": nil,
 	"SECURITY_PROTOCOL":     nil,
-	"TLS":                   {"SSL", "TLS_ENABLED", "SSL_ENABLED", "USE_TLS", "USE_SSL", "ENABLE_TLS"},
+	"TLS":                   {"SSL", "TLS_ENABLED", "SSL_ENABLED", "USE_TLS", "USE_SSL", "ENABLE_TLS", "ENABLE_SSL"},
 	"CA_FILE":               {"TLS_CA_FILE", "SSL_CA_FILE", "SSL_CA_LOCATION"},
 	"CERT_FILE":             {"TLS_CERT_FILE", "SSL_CERT_FILE", "SSL_CERTIFICATE_LOCATION"},
 	"KEY_FILE":              {"TLS_KEY_FILE", "SSL_KEY_FILE", "SSL_KEY_LOCATION"},
@@ -75,7 +75,11 @@ func (e *connectionEnv) refuse(v variable, format string, args ...any) {
 	e.errs = append(e.errs, fmt.Errorf("kqbatch: %s: %w", v.name, fmt.Errorf(format, args...)))
 }
 
+// securityWords begin the names of settings without which a connection may be unprotected.
+var securityWords = []string{"TLS", "SSL", "SASL", "CA", "TRUSTSTORE", "KEYSTORE"}
+
 func (e *connectionEnv) add(v variable) {
+	v.setting = strings.TrimPrefix(v.setting, "KAFKA_")
 	for setting, others := range connectionNames {
 		if _, distance := nearest(v.setting, append([]string{setting}, others...)); distance > 0 {
 			continue
@@ -92,7 +96,7 @@ func (e *connectionEnv) add(v variable) {
 	switch {
 	case distance == 1 && len(setting) > len("SASL"):
 		e.refuse(v, "it is no setting; the nearest is %s", setting)
-	case family == "TLS", family == "SSL", family == "SASL":
+	case slices.Contains(securityWords, family):
 		e.refuse(v, "it is no setting; those of the connection are %s", strings.Join(settings, ", "))
 	}
 }
@@ -269,5 +273,5 @@ func (e *connectionEnv) password() (_ string, ok bool) {
 	default:
 		data, ok = e.read("PASSWORD_FILE")
 	}
-	return strings.TrimRight(string(data), "\r\n"), ok
+	return strings.TrimRight(strings.TrimPrefix(string(data), "\ufeff"), "\r\n"), ok
 }

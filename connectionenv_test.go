@@ -86,6 +86,7 @@ func TestABadConnectionIsRefusedByNameAndWithNoSecret(t *testing.T) {
 		"APP_KEY_FILE: cannot read":                      {"CERT_FILE=go.mod", "KEY_FILE=-----BEGIN hunter2"},
 		"APP_CERT_FILE: it needs KEY_FILE":               {"CERT_FILE=go.mod"},
 		"APP_SSL_KEYSTORE_PASSWORD: it is no setting":    {"SSL_KEYSTORE_PASSWORD=hunter2"},
+		"APP_KAFKA_CA_CERT: it is no setting":            {"KAFKA_CA_CERT=ca.pem"},
 		"the nearest is PASSWORD":                        {"PASWORD=hunter2"},
 		"APP_USERNAME: it needs SASL":                    {"USERNAME=u", "PASSWORD=hunter2"},
 		"APP_SECURITY_PROTOCOL: it needs SASL":           {"SECURITY_PROTOCOL=SASL_SSL"},
