@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/segmentio/kafka-go"
+	"gocloud.dev/blob"
 
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/kqblob"
@@ -25,6 +26,7 @@ type archiveCommand struct {
 	Group  string   `required:"" placeholder:"NAME" help:"A consumer group for this archive alone. It remembers what is done."`
 	Format string   `enum:"parquet,jsonl" default:"parquet" help:"parquet, or jsonl for JSON lines with gzip."`
 	ToEnd  bool     `help:"Stop at the ends that the topics have now. Without this it runs until a signal."`
+	Force  bool     `help:"Go on although the bucket's files do not fit the group's commits, as after they were moved away."`
 	Listen string   `placeholder:"HOST:PORT" help:"Serve the page, /healthz, /livez and /stats here."`
 	Set    []string `sep:"none" placeholder:"NAME=VALUE" help:"Set a field of kqbatch.Config, such as chunk_bytes=64MiB or flush_interval=5m."`
 }
@@ -36,10 +38,11 @@ type archiveReport struct {
 
 func (a *archiveCommand) config() (kqbatch.Config, error) {
 	cfg := kqbatch.Config{
-		Offset: "first", StopAtEnd: a.ToEnd, Repeatable: true, Rebalance: kqbatch.Cooperative, Workers: 1, Processors: 4,
+		Offset: "first", Repeatable: true, Rebalance: kqbatch.Cooperative, Workers: 1, Processors: 4,
 		ChunkSize: 200_000, ChunkBytes: 32 << 20, FlushInterval: 60, BufferBytes: 256 << 20,
+		ProcessTimeout: 5 * time.Minute, DrainTimeout: 20 * time.Second, StallTimeout: 10 * time.Minute,
 	}
-	errs := []error{cfg.Set("Topics", strings.Join(a.Topics, ",")), cfg.Set("Group", a.Group)}
+	var errs []error
 	for _, setting := range a.Set {
 		name, value, ok := strings.Cut(setting, "=")
 		if !ok {
@@ -50,6 +53,11 @@ func (a *archiveCommand) config() (kqbatch.Config, error) {
 	if !cfg.Repeatable {
 		return cfg, errors.New("--set cannot turn Repeatable off: it is what makes the archive exact")
 	}
+	if cfg.Topic+cfg.TopicPattern+cfg.Group != "" || cfg.Topics != nil || cfg.StopAtEnd {
+		return cfg, errors.New("--set cannot choose the topics, the group or --to-end; they have their own arguments")
+	}
+	cfg.StopAtEnd = a.ToEnd
+	errs = append(errs, cfg.Set("Topics", strings.Join(a.Topics, ",")), cfg.Set("Group", a.Group))
 	return cfg, cmp.Or(errors.Join(errs...), cfg.Validate())
 }
 
@@ -58,7 +66,7 @@ func (a *archiveCommand) Run(ctx context.Context, c *connection, out *output) er
 	if err != nil {
 		return usage(err)
 	}
-	goal, err := newGoal(ctx, c, cfg)
+	starts, ends, err := c.bounds(ctx, cfg.Topics...)
 	if err != nil {
 		return err
 	}
@@ -67,12 +75,22 @@ func (a *archiveCommand) Run(ctx context.Context, c *connection, out *output) er
 		return err
 	}
 	defer bucket.Close()
-
-	format := kqblob.Parquet()
-	if a.Format == "jsonl" {
-		format = kqblob.JSONLines()
+	if !a.Force {
+		for _, topic := range cfg.Topics {
+			if err := a.checkMatch(ctx, c, bucket, cfg.Group, topic, starts); err != nil {
+				return err
+			}
+		}
 	}
-	sink := &trialSink{sink: kqblob.New(bucket, format)}
+	commits, err := c.commits(ctx, cfg.Group)
+	if err != nil {
+		return err
+	}
+	return a.copy(ctx, c, out, cfg, bucket, newGoal(starts, ends, commits))
+}
+
+func (a *archiveCommand) copy(ctx context.Context, c *connection, out *output, cfg kqbatch.Config, bucket *blob.Bucket, goal goal) error {
+	sink := &trialSink{sink: kqblob.New(bucket, formats[a.Format])}
 	log := slog.New(slog.NewTextHandler(out.stderr, &slog.HandlerOptions{Level: sink}))
 	consumer := kqbatch.New(kqbatch.NewKafka(c.cfg), cfg, sink, kqbatch.WithLogger(log))
 	if a.Listen != "" {
@@ -88,10 +106,13 @@ func (a *archiveCommand) Run(ctx context.Context, c *connection, out *output) er
 	if cfg.StopAtEnd {
 		stopBar = goal.showProgress(out.stderr, consumer)
 	}
-	err = consumer.Run(ctx)
+	err := consumer.Run(ctx)
 	stopBar()
 	if refusal := sink.refusal.Load(); refusal != nil {
-		return bucketError(a.To, "cannot write to", *refusal)
+		return exitError{bucketError(a.To, "cannot write to", *refusal), exitFailed}
+	}
+	if err != nil && ctx.Err() != nil {
+		return errors.New("a signal has cut the archive short; run it again to go on")
 	}
 	if err != nil {
 		return err
@@ -118,7 +139,7 @@ func (s *trialSink) ProcessBatch(ctx context.Context, msgs []kafka.Message) erro
 	switch {
 	case err == nil:
 		s.proven.Store(true)
-	case s.proven.Load(), blamesMessages, ctx.Err() != nil:
+	case s.proven.Load(), blamesMessages, errors.Is(ctx.Err(), context.Canceled):
 	default:
 		s.refusal.CompareAndSwap(nil, &err)
 		return kqbatch.Fatal(err)

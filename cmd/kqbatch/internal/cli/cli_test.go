@@ -102,7 +102,7 @@ func TestDeadShowsValuesOnlyWhenAskedAndNoControlCharacter(t *testing.T) {
 	require.NoError(t, kqbatch.New(newCluster(t), cfg, kqbatch.ProcessorFunc(func(_ context.Context, msgs []kafka.Message) error {
 		var failed kqbatch.BatchError
 		failed.Add(msgs[1], errors.New("no\tuser\n17"))
-		failed.Add(msgs[2], errors.New("no\tuser\nb-42"))
+		failed.Add(msgs[2], errors.New("no\tuser\n42"))
 		failed.Add(msgs[5], errors.New("too long\a"))
 		return failed.Err()
 	}), quiet).Run(t.Context()))
@@ -110,7 +110,7 @@ func TestDeadShowsValuesOnlyWhenAskedAndNoControlCharacter(t *testing.T) {
 	for line, want := range map[string]string{
 		"dead dead":                  `^FAILED .*ERROR\n\S+Z +g +orders +0 +1 +1 +no\\tuser\\n17\n.*\n.* 5 +1 +too long\\a\n$`,
 		"dead dead --json":           `^(\{"failed_at":.*"group":"g","topic":"orders",.*\}\n){3}$`,
-		"dead dead --summary":        `^COUNT .*\n2 .* no\\tuser\\n17\n1 .* too long\\a\n$`,
+		"dead dead --summary":        `^COUNT .*\n2 .* no\\tuser\\n#\n1 .* too long\\a\n$`,
 		"dead dead --summary --json": `^\{"count":2,.*\n\{"count":1,.*\n$`,
 		"dead dead --group other":    `^FAILED .*\n$`,
 		"dead orders --summary":      `\n10 .*the record is no dead letter`,
@@ -133,6 +133,13 @@ func TestArchiveCopiesToAFolderOnce(t *testing.T) {
 	files, err := filepath.Glob(dir + "/orders/dt=*/hour=*/*")
 	require.NoError(t, err)
 	assert.Len(t, files, 3)
+
+	for change, want := range map[string]string{"--group b": "written again", "--to " + t.TempDir(): "left out", "--format parquet": "Use --format jsonl"} {
+		_, stderr, code := command(t, line+" "+change)
+		assert.Equal(t, exitUsage, code)
+		assert.Contains(t, stderr, want)
+	}
+	assert.Contains(t, succeeds(t, line+" --group b --force"), "Archived 10 messages")
 }
 
 func TestEachFailureIsOneLineAndHasItsExitCode(t *testing.T) {
@@ -149,10 +156,11 @@ func TestEachFailureIsOneLineAndHasItsExitCode(t *testing.T) {
 		"group g":                                         {exitNotFound, `"g" has no member and no commit`},
 		"dead missing":                                    {exitNotFound, `"missing" does not exist`},
 		archive + "missing --to " + blocked:               {exitNotFound, `"missing" does not exist`},
-		archive + "orders --to /missing/folder":           {exitFailed, "cannot open the bucket /missing/folder: .*no such file"},
+		archive + "orders --to /missing/folder":           {exitUsage, "cannot open the bucket /missing/folder: .*no such file"},
 		archive + "orders --to " + blocked:                {exitFailed, "cannot write to the bucket .*not a directory"},
-		archive + "orders --to x://u:hunter2@b?s=hunter2": {exitFailed, `bucket x://b: .*no driver`},
+		archive + "orders --to x://u:hunter2@b?s=hunter2": {exitUsage, `bucket x://b: .*no driver`},
 		archive + "orders --to . --set chunksiz=1":        {exitUsage, "the nearest is ChunkSize"},
+		archive + "orders --to . --set topics=dead":       {exitUsage, "cannot choose the topics"},
 		archive + "orders --to . --set repeatable=":       {exitUsage, "cannot turn Repeatable off"},
 	} {
 		t.Run(line, func(t *testing.T) {
@@ -176,6 +184,10 @@ func TestTheBarCountsFromTheFirstOffsetToTheGoal(t *testing.T) {
 	at := func(offset int64) kadm.ListedOffsets {
 		return kadm.ListedOffsets{"t": {0: {Topic: "t", Offset: offset}}}
 	}
-	g := goal{at(100), at(400)}
+	commit := func(offset int64) kadm.OffsetResponses {
+		return kadm.OffsetResponses{"t": {0: {Offset: kadm.Offset{Topic: "t", At: offset}}}}
+	}
+	assert.Contains(t, newGoal(at(0), at(400), commit(500)).bar(nil), "0 of 400", "a commit past the end is read from the start")
+	g := newGoal(at(0), at(400), commit(100))
 	assert.Equal(t, "[##########                    ]  33%  100 of 300", g.bar([]kqbatch.PartitionStats{{Topic: "t", Committed: 200}}))
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -30,7 +31,7 @@ type connectionFlags struct {
 	Username            string        `placeholder:"NAME" help:"For --sasl."`
 	PasswordFile        string        `placeholder:"FILE" help:"For --sasl."`
 	AllowPlaintextLogin *bool         `help:"Let PLAIN log in without TLS, where a tunnel encrypts."`
-	Timeout             time.Duration `default:"10s" help:"How long to wait for an answer."`
+	Timeout             time.Duration `default:"10s" help:"How long to wait for an answer, except while an archive runs."`
 }
 
 // A connection is a cluster that has answered.
@@ -62,6 +63,9 @@ func (f connectionFlags) settings() (kqbatch.KafkaConfig, error) {
 		if err := os.Setenv(variable, flag[1]); err != nil {
 			return kqbatch.KafkaConfig{}, fmt.Errorf("--%s: %w", flag[0], err)
 		}
+	}
+	if f.PasswordFile != "" {
+		_ = os.Unsetenv(envPrefix + "PASSWORD") // which fails only for a bad name
 	}
 	cfg := kqbatch.KafkaConfig{Brokers: []string{"localhost:9092"}, ClientID: "kqbatch"}
 	if err := cfg.LoadEnv(envPrefix); err != nil {
@@ -104,6 +108,9 @@ func failed(what string, err error) error {
 
 // checkTopics returns an error unless each topic exists, and may be described.
 func (c *connection) checkTopics(ctx context.Context, topics ...string) error {
+	if slices.Contains(topics, "") {
+		return usage(errors.New("the name of the topic is empty"))
+	}
 	details, err := c.admin.ListTopics(ctx, topics...)
 	if err != nil {
 		return failed("cannot describe "+strings.Join(topics, ", "), err)
@@ -118,6 +125,15 @@ func (c *connection) checkTopics(ctx context.Context, topics ...string) error {
 		}
 	}
 	return nil
+}
+
+// commits returns none for a group that does not exist.
+func (c *connection) commits(ctx context.Context, group string) (kadm.OffsetResponses, error) {
+	commits, err := c.admin.FetchOffsets(ctx, group)
+	if errors.Is(err, kerr.GroupIDNotFound) {
+		return nil, nil
+	}
+	return commits, failed("cannot fetch the commits of the group", err)
 }
 
 // bounds returns where each partition of the topics begins and ends.

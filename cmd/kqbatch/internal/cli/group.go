@@ -54,9 +54,9 @@ func (g *groupCommand) Run(ctx context.Context, c *connection, out *output) erro
 	if err := report.describe(ctx, c.admin); err != nil {
 		return failed("cannot describe the group", err)
 	}
-	commits, err := c.admin.FetchOffsets(ctx, report.Group)
-	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) {
-		return failed("cannot fetch the commits", err)
+	commits, err := c.commits(ctx, report.Group)
+	if err != nil {
+		return err
 	}
 	if len(report.Members)+len(commits) == 0 {
 		return notFound("the group %q has no member and no commit", report.Group)
@@ -136,7 +136,14 @@ func (r *groupReport) addPartitions(ctx context.Context, admin *kadm.Client, com
 	return nil
 }
 
-// measure counts from the log's start if the commit is missing or below it, since that is where a member would begin.
+// resumeAt returns where a member would begin: at the log's start, unless the commit is inside the log.
+func resumeAt(committed, start, end int64) int64 {
+	if committed < start || committed > end {
+		return start
+	}
+	return committed
+}
+
 func (p *partitionReport) measure(commits kadm.OffsetResponses, starts, ends kadm.ListedOffsets) {
 	commit, committed := commits.Lookup(p.Topic, p.Partition)
 	if committed && commit.Err == nil {
@@ -152,7 +159,7 @@ func (p *partitionReport) measure(commits kadm.OffsetResponses, starts, ends kad
 		p.Error = err.Error()
 		return
 	}
-	from := max(p.Committed, start.Offset)
+	from := resumeAt(p.Committed, start.Offset, end.Offset)
 	p.LogEnd = end.Offset
 	p.Lag = max(end.Offset-from, 0)
 	p.Pending = p.Lag - p.Metadata.finishedBetween(from, end.Offset)

@@ -1,8 +1,6 @@
 package cli
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -10,7 +8,6 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
-	"github.com/twmb/franz-go/pkg/kerr"
 	"golang.org/x/term"
 
 	"github.com/kqbatch/kqbatch"
@@ -24,23 +21,14 @@ const (
 // A goal is the offsets that an archive has before it.
 type goal struct{ starts, ends kadm.ListedOffsets }
 
-// newGoal also finds a topic or a group that the login may not use.
-func newGoal(ctx context.Context, c *connection, cfg kqbatch.Config) (goal, error) {
-	starts, ends, err := c.bounds(ctx, cfg.Topics...)
-	if err != nil {
-		return goal{}, err
-	}
-	commits, err := c.admin.FetchOffsets(ctx, cfg.Group)
-	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) {
-		return goal{}, failed("cannot fetch the commits of the group", err)
-	}
+func newGoal(starts, ends kadm.ListedOffsets, commits kadm.OffsetResponses) goal {
 	commits.Each(func(commit kadm.OffsetResponse) {
 		if start, ok := starts.Lookup(commit.Topic, commit.Partition); ok {
-			start.Offset = max(start.Offset, commit.At)
+			start.Offset = resumeAt(commit.At, start.Offset, ends[commit.Topic][commit.Partition].Offset)
 			starts[commit.Topic][commit.Partition] = start
 		}
 	})
-	return goal{starts, ends}, nil
+	return goal{starts, ends}
 }
 
 // bar draws how much of the goal is committed.
