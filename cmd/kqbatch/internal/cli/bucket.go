@@ -23,7 +23,7 @@ func openBucket(ctx context.Context, place string, timeout time.Duration) (*blob
 	}
 	bucket, err := blob.OpenBucket(ctx, address)
 	if err != nil {
-		return nil, bucketError(place, "cannot open", err)
+		return nil, usage(bucketError(place, "cannot open", err))
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
@@ -70,6 +70,9 @@ func bucketURL(place string) (string, error) {
 	case path != "": // gocloud would ignore it, and write to the top of the bucket
 		query.Set("prefix", path+"/"+query.Get("prefix"))
 		u.Path = ""
+	}
+	if prefix := query.Get("prefix"); prefix != "" {
+		query.Set("prefix", strings.TrimSuffix(prefix, "/")+"/")
 	}
 	u.RawQuery = query.Encode()
 	return u.String(), nil

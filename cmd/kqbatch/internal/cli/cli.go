@@ -22,7 +22,7 @@ const (
 
 const description = `Inspects consumer groups and dead letters, and archives topics exactly once.
 
-Each flag of the connection has a variable too, such as KQBATCH_BROKERS. A password comes from KQBATCH_PASSWORD or --password-file.
+The brokers, TLS and the login can be set by variables too, such as KQBATCH_BROKERS. A password comes from KQBATCH_PASSWORD or --password-file.
 
 The exit code is 0 for success, 1 if Kafka or the bucket fails, 2 for a bad flag or setting, 3 for a group or topic that does not exist, and 130 if a signal cuts the work short.`
 
@@ -35,7 +35,7 @@ type arguments struct {
 	Archive archiveCommand `cmd:"" help:"Copy topics to a bucket, exactly once."`
 }
 
-// An exitError is one with another exit code than exitFailed.
+// An exitError has an exit code of its own.
 type exitError struct {
 	error
 	code int

@@ -124,22 +124,26 @@ type errorSummary struct {
 	Last  time.Time `json:"last"`
 	Group string    `json:"group"`
 	Topic string    `json:"topic"`
-	Error string    `json:"error"` // one of them
+	Error string    `json:"error"` // with # for its numbers, if they differ
 }
 
-// numbers matches a word or an id that has a digit in it.
-var numbers = regexp.MustCompile(`[\w-]*\d[\w-]*`)
+// numbers matches a number, or a long id in hexadecimal.
+var numbers = regexp.MustCompile(`\b([0-9a-fA-F-]{8,}|\d+)\b`)
 
 func (d *deadCommand) summarize(ctx context.Context, c *connection, out *output) error {
 	kinds := map[[3]string]*errorSummary{}
 	err := d.each(ctx, c, func(r letterReport, _ kafka.Message) error {
-		kind := [3]string{r.Group, r.Topic, numbers.ReplaceAllString(r.Error, "0")}
+		pattern := numbers.ReplaceAllString(r.Error, "#")
+		kind := [3]string{r.Group, r.Topic, pattern}
 		s := kinds[kind]
 		if s == nil {
 			s = &errorSummary{First: r.FailedAt, Last: r.FailedAt, Group: r.Group, Topic: r.Topic, Error: r.Error}
 			kinds[kind] = s
 		}
 		s.Count++
+		if s.Error != r.Error {
+			s.Error = pattern
+		}
 		if r.FailedAt.Before(s.First) {
 			s.First = r.FailedAt
 		}
