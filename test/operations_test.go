@@ -50,12 +50,15 @@ func TestAHungBatchShowsEverywhereAndClears(t *testing.T) {
 	assert.Positive(t, worker.BufferedBytes)
 	assert.Positive(t, stats.Totals.Commits)
 	worker.Oldest.AgeSeconds, worker.BufferedBytes, stats.Totals.Commits = 0, 0, 0
+	assert.GreaterOrEqual(t, min(stats.Partitions[0].LagSeconds, stats.Unfinished[0].AgeSeconds), 1.0)
+	stats.Partitions[0].LagSeconds, stats.Unfinished[0].AgeSeconds = 0, 0
 	text, err := json.Marshal(stats)
 	require.NoError(t, err)
 	assert.JSONEq(t, fmt.Sprintf(`{"group": %[2]q, "paused": false,
 		"workers": [{"id": 0, "state": "consuming", "generation": 1, "running": 1, "window_used": 4, "window": 4, "buffered_bytes": 0,
 			"oldest": {"offsets": [{"topic": %[1]q, "partition": 0, "first": 20, "last": 29}], "messages": 10, "age_seconds": 0, "attempts": 1}}],
-		"partitions": [{"topic": %[1]q, "partition": 0, "worker": 0, "committed": 20, "log_end": 100, "lag": 80}],
+		"partitions": [{"topic": %[1]q, "partition": 0, "worker": 0, "committed": 20, "log_end": 100, "lag": 80, "pending": 50, "lag_seconds": 0, "dispatched": 60}],
+		"unfinished": [{"topic": %[1]q, "partition": 0, "first": 20, "last": 29, "messages": 10, "age_seconds": 0}],
 		"totals": {"messages": 50, "batches": 5, "failed": 0, "retries": 0, "panics": 0, "dead_letters": 0, "commits": 0, "rebalances": 1}}`, w.cfg.Topic, w.cfg.Group), string(text))
 
 	release()
