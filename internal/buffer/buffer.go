@@ -44,8 +44,8 @@ type Buffer struct {
 	lanes      map[record.Partition]*lanes
 	streams    uint64 // the last number given to a stream
 
-	healthy, degraded class
-	inboxes           int // partitions that have one
+	healthy, degraded, isolated class
+	inboxes                     int // partitions that have one
 
 	memory
 	lean    lean
@@ -67,6 +67,7 @@ func New(cfg Config) *Buffer { return &Buffer{cfg: cfg, lanes: map[record.Partit
 // A Status is what the buffer must know of a partition.
 type Status struct {
 	Degraded bool // it may keep what it is given for a long time
+	Isolated bool // it is degraded, and its batches run one at a time
 	Stopped  bool // no call may start, so nothing is fetched
 	Blocked  bool // nothing may be admitted yet
 }
@@ -193,8 +194,8 @@ func (b *Buffer) SetStatus(p *Partition, status Status) {
 	if status == p.status || p.closed {
 		return
 	}
-	if status.Degraded != p.status.Degraded {
-		b.changeClass(p)
+	if b.classFor(status) != b.classOf(p) {
+		b.changeClass(p, status)
 	}
 	p.status = status
 	if status.Blocked {

@@ -188,7 +188,7 @@ func (c *Core) refresh() {
 			continue
 		}
 		degraded := c.degraded(p)
-		c.buffer.SetStatus(p.buffer, buffer.Status{Degraded: degraded, Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
+		c.buffer.SetStatus(p.buffer, buffer.Status{Degraded: degraded, Isolated: p.crashes.Isolated(), Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
 		c.sched.Update(p.sched, c.status(p, degraded))
 		if !degraded {
 			c.announceMoving(p)

@@ -16,6 +16,7 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch"
@@ -169,4 +170,28 @@ func TestTheSearchForADeadlyMessageWaitsOnlySoLongForSlowCalls(t *testing.T) {
 			assert.True(t, within(wait-4*time.Second, func() bool { return searched.Load() > before }), "beside calls of %v", slow)
 		})
 	}
+}
+
+func TestAStuckPartitionLeavesRoomForTheSearchInAnother(t *testing.T) {
+	timed(t, 2, func(t *testing.T, w *world) {
+		var stored kadm.Offsets
+		for p := range int32(2) {
+			stored.Add(kadm.Offset{Topic: topic, Partition: p, LeaderEpoch: -1, Metadata: resume.CrashMarker{Crashes: 2}.Encode(topic, p)})
+		}
+		must(kadm.NewClient(w.producer).CommitAllOffsets(t.Context(), "g", stored))
+		w.fill(topic, 0, 5000, 1)
+		w.fill(topic, 1, 1000, 1)
+		cfg := kqbatch.Config{ChunkSize: 10, CrashLimit: 2, DeadLetterTopic: "dead", MaxRetry: kqbatch.RetryForever}
+		c, stop := w.run(cfg, func(ctx context.Context, msgs []kafka.Message) error {
+			if msgs[0].Partition == 0 {
+				return errors.New("locked")
+			}
+			return sleep(ctx, time.Second)
+		}, kqbatch.WithHooks(kqbatch.Hooks{OnAssigned: func(kqbatch.AssignmentEvent) { time.Sleep(time.Second) }}))
+		defer stop()
+		c.PauseTopic(topic, 1) // so that the other's messages come first
+		time.Sleep(10 * time.Second)
+		c.ResumeTopic(topic, 1)
+		assert.True(t, within(5*time.Minute, func() bool { return c.Stats().Totals.Messages == 1000 }))
+	})
 }
