@@ -52,7 +52,7 @@ func WithErrorHandler(handle func(ctx context.Context, msg kafka.Message, err er
 }
 
 // WithBufferLen bounds the messages that wait for a batch in each worker, and so
-// what a stop has left to run. Partitions that are held, and those that CrashLimit searches, have as many again, apart
+// what a stop has left to run. Partitions that are held have as many again, apart
 // from the others. Under PerPartition, each partition may have one batch in any case.
 // Default ChunkSize × Processors.
 func WithBufferLen(n int) Option {

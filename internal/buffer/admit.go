@@ -11,39 +11,33 @@ import (
 	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
-// A class is the healthy partitions, the degraded ones or the isolated ones. Each class has BufferLen to itself, so
-// that a partition which is stuck does not take the room of the others. An isolated one is degraded
-// too, but unlike those it recovers only by new batches.
+// A class is the healthy partitions or the stuck ones. Each class has BufferLen to itself, so
+// that a partition which is stuck does not take the room of the others.
 type class struct {
 	line     list.List // of the partitions whose inbox may be admitted, the next in turn first
 	admitted int       // messages that wait for a batch
 }
 
-func (b *Buffer) classOf(p *Partition) *class { return b.classFor(p.status) }
-
-func (b *Buffer) classFor(status Status) *class {
-	switch {
-	case status.Isolated:
-		return &b.isolated
-	case status.Degraded:
-		return &b.degraded
+func (b *Buffer) classOf(p *Partition) *class {
+	if p.status.Stuck {
+		return &b.stuck
 	}
 	return &b.healthy
 }
 
-// changeClass takes p out of its class, just before it gets a status.
-func (b *Buffer) changeClass(p *Partition, status Status) {
+// changeClass takes p out of its class, just before its status changes.
+func (b *Buffer) changeClass(p *Partition) {
 	b.leaveLine(p)
-	b.classOf(p).admitted -= p.counted
-	b.classFor(status).admitted += p.counted
-	switch {
-	case p.status.Degraded == status.Degraded:
-	case status.Degraded:
-		b.stuck = append(b.stuck, p)
-	default:
+	moved := p.counted
+	if p.status.Stuck {
+		moved = -moved
 		p.shed = false
-		b.stuck = slices.DeleteFunc(b.stuck, func(other *Partition) bool { return other == p })
+		b.stuckOnes = slices.DeleteFunc(b.stuckOnes, func(other *Partition) bool { return other == p })
+	} else {
+		b.stuckOnes = append(b.stuckOnes, p)
 	}
+	b.healthy.admitted -= moved
+	b.stuck.admitted += moved
 }
 
 // recount follows a change of p's admitted messages.
@@ -98,8 +92,7 @@ func (b *Buffer) Admit(now time.Time, done *Admission) {
 	done.Skips = done.Skips[:0]
 	done.Truncations = done.Truncations[:0]
 	b.admitClass(now, &b.healthy, done)
-	b.admitClass(now, &b.degraded, done)
-	b.admitClass(now, &b.isolated, done)
+	b.admitClass(now, &b.stuck, done)
 	if b.cfg.PerPartition {
 		b.reviewFills(now, done)
 	}
@@ -158,7 +151,7 @@ func (b *Buffer) nextSlice(p *Partition) int {
 		return 0
 	}
 	share := max(b.cfg.ChunkSize, b.cfg.BufferLen/b.inboxes)
-	if b.cfg.ByPartition || p.status.Isolated { // more would only take the room of a partition that can run
+	if b.cfg.ByPartition { // more would only take the room of a partition that can run
 		share = b.cfg.ChunkSize
 	}
 	slice := b.cfg.ChunkSize

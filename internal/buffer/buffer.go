@@ -44,8 +44,8 @@ type Buffer struct {
 	lanes      map[record.Partition]*lanes
 	streams    uint64 // the last number given to a stream
 
-	healthy, degraded, isolated class
-	inboxes                     int // partitions that have one
+	healthy, stuck class
+	inboxes        int // partitions that have one
 
 	memory
 	lean    lean
@@ -66,10 +66,9 @@ func New(cfg Config) *Buffer { return &Buffer{cfg: cfg, lanes: map[record.Partit
 
 // A Status is what the buffer must know of a partition.
 type Status struct {
-	Degraded bool // it may keep what it is given for a long time
-	Isolated bool // it is degraded, and its batches run one at a time
-	Stopped  bool // no call may start, so nothing is fetched
-	Blocked  bool // nothing may be admitted yet
+	Stuck   bool // it may keep what it is given for a long time
+	Stopped bool // no call may start, so nothing is fetched
+	Blocked bool // nothing may be admitted yet
 }
 
 // A Partition is the messages of one ownership of a partition.
@@ -91,7 +90,7 @@ type Partition struct {
 	cutEnd  int64 // the end of the highest message that has been cut
 
 	bytes int
-	shed  bool // since it became degraded
+	shed  bool // since it became stuck
 	fill  fill
 }
 
@@ -194,8 +193,8 @@ func (b *Buffer) SetStatus(p *Partition, status Status) {
 	if status == p.status || p.closed {
 		return
 	}
-	if b.classFor(status) != b.classOf(p) {
-		b.changeClass(p, status)
+	if status.Stuck != p.status.Stuck {
+		b.changeClass(p)
 	}
 	p.status = status
 	if status.Blocked {

@@ -140,7 +140,7 @@ func (w *world) check(t require.TestingT) {
 		}
 		slices.Sort(offsets)
 		require.Equal(t, slices.Sorted(maps.Keys(l.uncut)), offsets)
-		admitted[l.status.Degraded] += l.Waiting()
+		admitted[l.status.Stuck] += l.Waiting()
 	}
 	for _, o := range w.parts {
 		for _, m := range o.left {
@@ -156,7 +156,7 @@ func (w *world) check(t require.TestingT) {
 	}
 	require.Equal(t, bytes, w.Bytes())
 	require.Len(t, w.blocks, held, "a block that nothing needs is not freed")
-	require.Equal(t, []int{admitted[false], admitted[true]}, []int{w.healthy.admitted, w.degraded.admitted})
+	require.Equal(t, []int{admitted[false], admitted[true]}, []int{w.healthy.admitted, w.stuck.admitted})
 }
 
 func TestEachMessageIsInOnePlaceAndIsChargedFor(t *testing.T) {
@@ -181,7 +181,7 @@ func TestEachMessageIsInOnePlaceAndIsChargedFor(t *testing.T) {
 				}
 			},
 			"status": func(t *rapid.T) {
-				w.SetStatus(one(t).Partition, Status{Degraded: rapid.Bool().Draw(t, "degraded"), Blocked: rapid.Bool().Draw(t, "blocked")})
+				w.SetStatus(one(t).Partition, Status{Stuck: rapid.Bool().Draw(t, "stuck"), Blocked: rapid.Bool().Draw(t, "blocked")})
 			},
 			"rewind": func(t *rapid.T) { w.Rewind(one(t).Partition) },
 			"": func(t *rapid.T) {

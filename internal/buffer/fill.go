@@ -149,13 +149,13 @@ func (b *Buffer) nextFillState(now time.Time, p *Partition) fillState {
 	return parked
 }
 
-// ripe reports whether p's next batch should be fetched. A degraded partition may keep its memory
+// ripe reports whether p's next batch should be fetched. A stuck partition may keep its memory
 // for a long time, so it gets only what leaves a quarter of the buffer free, or all of an empty one.
 func (b *Buffer) ripe(now time.Time, p *Partition) bool {
 	if !p.due(now) && !p.Replaying() && p.next+b.missing(p, 1) > p.readable() {
 		return false
 	}
-	if !p.status.Degraded || b.bytes == p.bytes && p.lanes.parts == 0 {
+	if !p.status.Stuck || b.bytes == p.bytes && p.lanes.parts == 0 {
 		return true
 	}
 	return b.bytes+b.need(p, 1) <= b.cfg.BufferBytes/4*3
@@ -200,7 +200,7 @@ func (b *Buffer) toEvict() (partitions []*Partition) {
 	l.partials = false
 	for _, p := range b.partitions {
 		partial := p.fill.state <= queued && p.Waiting()+p.inboxed > 0
-		stuck := p.fill.state == fetched && p.status.Degraded && p.lanes.parts > 0
+		stuck := p.fill.state == fetched && p.status.Stuck && p.lanes.parts > 0
 		if p != next && p.number != 0 && (partial || stuck) {
 			partitions = append(partitions, p)
 		}

@@ -61,7 +61,7 @@ func (b *Buffer) Deadline() time.Time { return b.lean.nextTick }
 // reviewFills moves the partitions on that have changed, and at each tick all of them.
 func (b *Buffer) reviewFills(now time.Time, done *Admission) {
 	l := &b.lean
-	if !l.on && !b.sawLarge && b.currentTier() < degradedTier {
+	if !l.on && !b.sawLarge && b.currentTier() < stuckTier {
 		l.nextTick = time.Time{}
 		return
 	}
@@ -120,7 +120,7 @@ func (b *Buffer) crowded() bool {
 
 // runnable reports whether p's memory is of batches that will soon free it.
 func (p *Partition) runnable() bool {
-	return !p.status.Degraded && (p.lanes.parts > 0 || p.hasBatch() || p.fill.state == fetched)
+	return !p.status.Stuck && (p.lanes.parts > 0 || p.hasBatch() || p.fill.state == fetched)
 }
 
 func (b *Buffer) setMode(on bool, done *Admission) {

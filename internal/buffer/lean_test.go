@@ -143,7 +143,7 @@ func TestOneStuckBatchThatIsLargerThanTheBufferHoldsNoOtherPartition(t *testing.
 		m.now = m.now.Add(250 * time.Millisecond)
 		m.serve(stuck)
 		m.cut(t, stuck, 1)
-		m.SetStatus(stuck.Partition, Status{Degraded: stuck.delivered > 0})
+		m.SetStatus(stuck.Partition, Status{Stuck: stuck.delivered > 0})
 		m.out = nil
 		if step == 10 {
 			require.EqualValues(t, batchLen, stuck.delivered)
@@ -167,7 +167,7 @@ func TestAnOutageTakesTwoBatchesMoreThanTheBuffer(t *testing.T) {
 			f.written = append(f.written, slices.Repeat([]time.Time{m.now}, 30)...)
 			m.serve(f)
 			m.cut(t, f, batchLen)
-			m.SetStatus(f.Partition, Status{Degraded: f.delivered > 0})
+			m.SetStatus(f.Partition, Status{Stuck: f.delivered > 0})
 		}
 	}
 	require.NotEmpty(t, m.out)

@@ -11,10 +11,10 @@ type memory struct {
 	// trickle is the part of bytes that came on FetchCredit.Trickle. It has an eighth of
 	// BufferBytes to itself, so that backlogs do not keep a quiet partition waiting.
 	trickle   int
-	tier      tier         // as the fetcher last heard
-	trickling bool         // the same
-	sawLarge  bool         // a large block has come, at some time
-	stuck     []*Partition // the degraded ones
+	tier      tier // as the fetcher last heard
+	trickling bool // the same
+	sawLarge  bool // a large block has come, at some time
+	stuckOnes []*Partition
 
 	turnedSparse int // bytes of blocks: see compact.go
 }
@@ -26,9 +26,9 @@ type tier int
 const (
 	unknownTier tier = iota
 	lowTier
-	aheadTier    // from a half: no reading ahead
-	degradedTier // from three quarters: nothing for a degraded partition
-	backlogTier  // from seven eighths: only a trickle, unless the partition is the only one
+	aheadTier   // from a half: no reading ahead
+	stuckTier   // from three quarters: nothing for a stuck partition
+	backlogTier // from seven eighths: only a trickle, unless the partition is the only one
 	fullTier
 )
 
@@ -56,7 +56,7 @@ func (b *Buffer) currentTier() tier {
 	case free <= eighth:
 		return backlogTier
 	case free <= 2*eighth:
-		return degradedTier
+		return stuckTier
 	case free <= 4*eighth:
 		return aheadTier
 	}
@@ -64,28 +64,28 @@ func (b *Buffer) currentTier() tier {
 }
 
 // ceiling returns the tier at which a partition gets no more blocks.
-func (b *Buffer) ceiling(degraded, ahead bool) tier {
+func (b *Buffer) ceiling(stuck, ahead bool) tier {
 	switch {
 	case len(b.partitions) == 1:
 		return fullTier
 	case ahead:
 		return aheadTier
-	case degraded:
-		return degradedTier
+	case stuck:
+		return stuckTier
 	}
 	return backlogTier
 }
 
 // Full reports whether a partial batch has no room to grow: that of a healthy partition, and that
-// of a degraded one.
-func (b *Buffer) Full() (healthy, degraded bool) {
+// of a stuck one.
+func (b *Buffer) Full() (healthy, stuck bool) {
 	if b.hasLargeBatches() { // which wait in Kafka instead
 		return false, false
 	}
 	tier := b.currentTier()
 	healthy = b.roomIn(&b.healthy) <= 0 || tier >= b.ceiling(false, false)
-	degraded = b.roomIn(&b.degraded) <= 0 || tier >= b.ceiling(true, false)
-	return healthy, degraded
+	stuck = b.roomIn(&b.stuck) <= 0 || tier >= b.ceiling(true, false)
+	return healthy, stuck
 }
 
 // reviewCredits tells the fetcher what has changed.
@@ -121,7 +121,7 @@ func (b *Buffer) reviewCredit(p *Partition) {
 	} else {
 		// A partition is fetched until it has overrun its end, which shows a position that the log does not have.
 		finished := p.Exhausted() && p.overran
-		credit.Degraded = p.status.Degraded || finished
+		credit.Degraded = p.status.Stuck || finished
 		credit.Wanted = !finished && b.hasRoomFor(p)
 		credit.Trickle = b.trickling && len(p.inbox) == 0 && !credit.Degraded
 	}
@@ -135,14 +135,14 @@ func (b *Buffer) hasRoomFor(p *Partition) bool {
 	switch {
 	case p.status.Stopped, p.inboxed/readAhead >= b.cfg.BufferLen:
 		return false
-	case p.status.Degraded && (p.inboxed > 0 || p.large):
+	case p.status.Stuck && (p.inboxed > 0 || p.large):
 		return false
 	}
-	return b.tier < b.ceiling(p.status.Degraded, len(p.inbox) > 0 || p.shed)
+	return b.tier < b.ceiling(p.status.Stuck, len(p.inbox) > 0 || p.shed)
 }
 
 // ToShed returns the partitions that should Rewind now, because others run short of memory. Outside
-// lean mode, those are degraded ones. The room for large blocks is always short, and all the workers share it.
+// lean mode, those are stuck ones. The room for large blocks is always short, and all the workers share it.
 func (b *Buffer) ToShed() (partitions []*Partition) {
 	if b.lean.on {
 		return b.toEvict()
@@ -151,7 +151,7 @@ func (b *Buffer) ToShed() (partitions []*Partition) {
 	if !short && !b.sawLarge {
 		return nil
 	}
-	for _, p := range b.stuck {
+	for _, p := range b.stuckOnes {
 		hasUncutLargeBlock := p.large && p.cutEnd <= p.lastBlock && p.lastBlock < p.next
 		switch {
 		case p.number == 0:

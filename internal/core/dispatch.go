@@ -206,7 +206,7 @@ func (c *Core) conditions(now time.Time) *sched.Conditions {
 		FreeSlots: c.cfg.Window - c.commits.WindowUsed(),
 		DrainOpen: !c.drain.shut && c.hasTime(now),
 	}
-	conditions.HealthyFull, conditions.DegradedFull = c.buffer.Full()
+	conditions.HealthyFull, conditions.StuckFull = c.buffer.Full()
 	return conditions
 }
 

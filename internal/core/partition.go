@@ -51,11 +51,15 @@ type partition struct {
 // stopped reports whether no call may start with a message of p.
 func (p *partition) stopped() bool { return p.paused || p.seeking || p.refusal != nil }
 
-// degraded reports whether p may keep what it is given for a long time.
-func (c *Core) degraded(p *partition) bool {
+// stuck reports whether p may keep what it is given for a long time.
+func (c *Core) stuck(p *partition) bool {
 	sinkTrouble := p.sched.HasFailedBatch() || c.calls.hung[p.id] > 0
-	return sinkTrouble || p.commitFailing() || p.stopped() || p.crashes.Isolated()
+	return sinkTrouble || p.commitFailing() || p.stopped()
 }
+
+// degraded reports whether p is stuck or isolated. Only one that is stuck may be denied room: an
+// isolated one recovers by new batches.
+func (c *Core) degraded(p *partition) bool { return c.stuck(p) || p.crashes.Isolated() }
 
 func (p *partition) commitFailing() bool { return p.commit.Fault().Err != nil }
 
@@ -188,7 +192,7 @@ func (c *Core) refresh() {
 			continue
 		}
 		degraded := c.degraded(p)
-		c.buffer.SetStatus(p.buffer, buffer.Status{Degraded: degraded, Isolated: p.crashes.Isolated(), Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
+		c.buffer.SetStatus(p.buffer, buffer.Status{Stuck: c.stuck(p), Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
 		c.sched.Update(p.sched, c.status(p, degraded))
 		if !degraded {
 			c.announceMoving(p)

@@ -76,10 +76,12 @@ func (s *Scheduler) squeezed(p *Partition, c *Conditions) bool {
 	switch {
 	case s.awaitsAdmission(p):
 		return true
+	case status.Isolated && c.HealthyFull: // whose room it shares
+		return true
 	case status.Degraded && s.partitions > 1 && !nearlyWhole:
 		return false
 	}
-	return status.Inbox || c.DegradedFull
+	return status.Inbox || c.StuckFull
 }
 
 // TopUps yields, best first, the partitions that may fill up the batch that Next has just given.

@@ -51,7 +51,7 @@ type Status struct {
 	Draining      bool
 	Stopped       bool // no call may start
 	Isolated      bool // its calls run alone, one batch at a time
-	Degraded      bool // it may keep what it is given for a long time
+	Degraded      bool // it is stuck or isolated
 	CommitFailing bool
 
 	Slots int // of the window
@@ -72,7 +72,7 @@ type Conditions struct {
 	// DrainOpen says that a partition which is draining may begin a batch.
 	DrainOpen bool
 	// The buffer has no room in which a partial batch could grow: of a healthy partition, and of a degraded one.
-	HealthyFull, DegradedFull bool
+	HealthyFull, StuckFull bool
 }
 
 // A Scheduler is not safe for concurrent use.

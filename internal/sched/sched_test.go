@@ -112,7 +112,7 @@ func TestTheQueuesChooseAsALookAtEveryPartitionWould(t *testing.T) {
 			"": func(t *rapid.T) {
 				c := &Conditions{
 					Now: now, Width: 4, FreeSlots: rapid.IntRange(-1, 8).Draw(t, "free"), DrainOpen: rapid.Bool().Draw(t, "drain"),
-					HealthyFull: rapid.Bool().Draw(t, "healthy full"), DegradedFull: rapid.Bool().Draw(t, "degraded full"),
+					HealthyFull: rapid.Bool().Draw(t, "healthy full"), StuckFull: rapid.Bool().Draw(t, "stuck full"),
 				}
 				want, wantWhy := naiveNext(s, all, c)
 				got, why := s.Next(c)

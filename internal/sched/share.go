@@ -89,7 +89,7 @@ func (s *Scheduler) maxActive(p *Partition) int {
 
 // hasSlot reports whether p may take a slot of the window. A partition whose commit is blocked may
 // fill about half of the window, or 8/9 of it if no other partition has work. One that is degraded
-// also leaves a quarter free.
+// also leaves a quarter free, unless it is isolated: it then has only one batch, and needs that to recover.
 func (s *Scheduler) hasSlot(p *Partition, c *Conditions) bool {
 	finished := p.status.Slots - p.active
 	switch {
@@ -97,7 +97,7 @@ func (s *Scheduler) hasSlot(p *Partition, c *Conditions) bool {
 		return false
 	case s.partitions == 1:
 		return true
-	case p.status.Degraded && c.FreeSlots <= s.cfg.Window/4:
+	case p.status.Degraded && !p.status.Isolated && c.FreeSlots <= s.cfg.Window/4:
 		return false
 	case s.othersWithWork(p) > 0:
 		return finished < c.FreeSlots

@@ -109,16 +109,16 @@ func (w *world) onAssigned(cfg kqbatch.Config, hook func(*kqbatch.Consumer, kqba
 	return c, delivered, stop
 }
 
-func (w *world) store(offset int64, metadata string) {
+func (w *world) store(partition int32, offset int64, metadata string) {
 	var stored kadm.Offsets
-	stored.Add(kadm.Offset{Topic: topic, At: offset, LeaderEpoch: -1, Metadata: metadata})
+	stored.Add(kadm.Offset{Topic: topic, Partition: partition, At: offset, LeaderEpoch: -1, Metadata: metadata})
 	must(kadm.NewClient(w.producer).CommitAllOffsets(context.Background(), "g", stored))
 }
 
 func TestASeekInOnAssignedKeepsTheCountOfCrashes(t *testing.T) {
 	timed(t, 1, func(t *testing.T, w *world) {
 		w.fill(topic, 0, 10, 1)
-		w.store(0, resume.CrashMarker{Crashes: 5, Until: 1, Strikes: 2}.Encode(topic, 0))
+		w.store(0, 0, resume.CrashMarker{Crashes: 5, Until: 1, Strikes: 2}.Encode(topic, 0))
 		c, delivered, stop := w.onAssigned(kqbatch.Config{CrashLimit: 2}, func(c *kqbatch.Consumer, _ kqbatch.AssignmentEvent) {
 			assert.NoError(t, c.Seek(t.Context(), topic, 0, 0))
 		}, kqbatch.WithDeadLetter(func(context.Context, []kqbatch.Failure) error { return nil }))
@@ -132,7 +132,7 @@ func TestASeekInOnAssignedKeepsTheCountOfCrashes(t *testing.T) {
 func TestStopAtEndWaitsForOnAssigned(t *testing.T) {
 	timed(t, 1, func(t *testing.T, w *world) {
 		w.fill(topic, 0, 10, 1)
-		w.store(10, "")
+		w.store(0, 10, "")
 		c, delivered, _ := w.onAssigned(kqbatch.Config{StopAtEnd: true}, func(c *kqbatch.Consumer, _ kqbatch.AssignmentEvent) {
 			time.Sleep(time.Second)
 			assert.NoError(t, c.Seek(t.Context(), topic, 0, 4))

@@ -16,11 +16,9 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kqbatch/kqbatch"
-	"github.com/kqbatch/kqbatch/internal/resume"
 )
 
 // run starts a consumer of one worker with a processor of the test's own, and stops it when the test ends.
@@ -143,55 +141,5 @@ func TestEveryBacklogBeginsEarlyInASmallBuffer(t *testing.T) {
 		require.True(t, within(5*time.Minute, func() bool { return c.Stats().Totals.Messages == partitions*each }))
 		t.Logf("the last partition began at %d %% of the run", 100*whole/done)
 		assert.Less(t, whole, done/4)
-	})
-}
-
-func TestTheSearchForADeadlyMessageWaitsOnlySoLongForSlowCalls(t *testing.T) {
-	for slow, wait := range map[time.Duration]time.Duration{5 * time.Second: 6 * time.Second, time.Hour: 31 * time.Second} {
-		timed(t, 2, func(t *testing.T, w *world) {
-			w.store(0, resume.CrashMarker{Crashes: 1}.Encode(topic, 0))
-			w.fill(topic, 0, 100, 1)
-			w.fill(topic, 1, 1000, 1)
-			var searched, others atomic.Int32
-			c, stop := w.run(kqbatch.Config{CrashLimit: 1, ChunkSize: 1}, func(ctx context.Context, msgs []kafka.Message) error {
-				if msgs[0].Partition == 0 {
-					searched.Add(1)
-					return sleep(ctx, 1500*time.Millisecond)
-				}
-				others.Add(1)
-				return sleep(ctx, slow)
-			}, kqbatch.WithDeadLetter(func(context.Context, []kqbatch.Failure) error { return nil }))
-			defer stop()
-			require.True(t, within(5*time.Second, func() bool { return others.Load() > 0 }))
-			before := searched.Load()
-			time.Sleep(4 * time.Second)
-			require.NotEmpty(t, c.Stats().Held)
-			assert.Equal(t, "crash_search", c.Stats().Held[0].Reason)
-			assert.True(t, within(wait-4*time.Second, func() bool { return searched.Load() > before }), "beside calls of %v", slow)
-		})
-	}
-}
-
-func TestAStuckPartitionLeavesRoomForTheSearchInAnother(t *testing.T) {
-	timed(t, 2, func(t *testing.T, w *world) {
-		var stored kadm.Offsets
-		for p := range int32(2) {
-			stored.Add(kadm.Offset{Topic: topic, Partition: p, LeaderEpoch: -1, Metadata: resume.CrashMarker{Crashes: 2}.Encode(topic, p)})
-		}
-		must(kadm.NewClient(w.producer).CommitAllOffsets(t.Context(), "g", stored))
-		w.fill(topic, 0, 5000, 1)
-		w.fill(topic, 1, 1000, 1)
-		cfg := kqbatch.Config{ChunkSize: 10, CrashLimit: 2, DeadLetterTopic: "dead", MaxRetry: kqbatch.RetryForever}
-		c, stop := w.run(cfg, func(ctx context.Context, msgs []kafka.Message) error {
-			if msgs[0].Partition == 0 {
-				return errors.New("locked")
-			}
-			return sleep(ctx, time.Second)
-		}, kqbatch.WithHooks(kqbatch.Hooks{OnAssigned: func(kqbatch.AssignmentEvent) { time.Sleep(time.Second) }}))
-		defer stop()
-		c.PauseTopic(topic, 1) // so that the other's messages come first
-		time.Sleep(10 * time.Second)
-		c.ResumeTopic(topic, 1)
-		assert.True(t, within(5*time.Minute, func() bool { return c.Stats().Totals.Messages == 1000 }))
 	})
 }
