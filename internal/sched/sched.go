@@ -71,7 +71,7 @@ type Conditions struct {
 	FreeSlots int  // of the window; -1 if that is one over
 	// DrainOpen says that a partition which is draining may begin a batch.
 	DrainOpen bool
-	// The buffer has no room in which a partial batch could grow: of a healthy partition, and of a degraded one.
+	// The buffer has no room in which a partial batch could grow: of a healthy partition, and of a stuck one.
 	HealthyFull, StuckFull bool
 }
 
