@@ -35,8 +35,9 @@ lint:
 controls:
 	KQBATCH_CONTROLS=1 go test -count=1 -v ./test/controls
 
+# Near the timeout, rapid stops early and passes. With -v it says how many schedules it ran.
 soak:
-	go test -count=1 ./internal/core -run TestSchedules -rapid.checks=$(SCHEDULES)0 $(ARGS)
+	go test -count=1 -timeout 2h ./internal/core -run TestSchedules -v -rapid.checks=$(SCHEDULES)0 $(ARGS)
 	go test -count=1 -timeout 2h ./test/sim -run TestSchedules -v -rapid.checks=$(SCHEDULES) $(ARGS)
 
 fuzz:
