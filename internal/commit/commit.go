@@ -142,12 +142,14 @@ func (p *Partition) Pending() bool { return !p.Idle() && !p.refused }
 // Drain says that the partition is being given up.
 func (p *Partition) Drain() { p.draining = true }
 
-// Advance has p committed again if its watermark has moved.
-func (c *Committer) Advance(p *Partition, watermark int64) {
-	if watermark != p.watermark {
-		p.watermark = watermark
-		c.MarkDirty(p)
+// Advance has p committed again if its watermark has moved, and reports whether it has.
+func (c *Committer) Advance(p *Partition, watermark int64) (moved bool) {
+	if watermark == p.watermark {
+		return false
 	}
+	p.watermark = watermark
+	c.MarkDirty(p)
+	return true
 }
 
 // MarkDirty has p committed again, because its metadata has changed.

@@ -119,7 +119,7 @@ func (c *Core) ack(b *Batch) {
 		p := part.partition
 		c.scratch = buffer.Covers(c.scratch, part.settled)
 		c.tracker.Ack(b.offsets, i, c.scratch)
-		c.commits.Advance(p.commit, p.offsets.Watermark())
+		c.advance(p)
 		if p.finished != nil { // SkipFinished lists them in the commit's metadata
 			p.finished.Add(c.scratch)
 			c.commits.MarkDirty(p.commit)
@@ -170,8 +170,17 @@ func (c *Core) collectReleased() {
 	c.setAsideBlockers()
 	for _, moved := range c.tracker.CollectReleased() {
 		if p := c.byID[moved.ID()]; p != nil {
-			c.commits.Advance(p.commit, p.offsets.Watermark())
+			c.advance(p)
 		}
+	}
+}
+
+// advance has p committed if its watermark has moved. Only a commit makes room for more cuts, so a
+// partition that has none left does not wait for the lazy interval.
+func (c *Core) advance(p *partition) {
+	moved := c.commits.Advance(p.commit, p.offsets.Watermark())
+	if moved && c.outOfRoom(p) {
+		c.commits.Barrier(p.commit)
 	}
 }
 
