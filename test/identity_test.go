@@ -21,13 +21,17 @@ func (w *world) first() check.Partition { return check.Partition{Topic: w.cfg.To
 
 // recreate deletes the topic, and creates it again with one partition.
 func (w *world) recreate() {
+	w.deleteTopic()
+	w.Recreate(w.cfg.Topic)
+}
+
+func (w *world) deleteTopic() {
 	topics, err := w.Admin.ListTopics(w.t.Context(), w.cfg.Topic)
 	require.NoError(w.t, err)
 	_, err = w.Admin.DeleteTopic(w.t.Context(), w.cfg.Topic)
 	require.NoError(w.t, err)
 	w.life, w.rules.Rewound = w.life+1, true
 	w.history.Changed(check.Change{Ref: check.Ref{Partition: w.first(), Life: w.life}, TopicID: topics[w.cfg.Topic].ID})
-	w.Recreate(w.cfg.Topic)
 }
 
 // truncate has a new leader cut partition 0 of a kfake, as the taps show it.
@@ -80,6 +84,23 @@ func TestARecreatedTopicIsReadFromItsBeginning(t *testing.T) {
 			assert.Regexp(t, "ERROR.*the topic has been deleted and created again", w.logs.String())
 		})
 	}
+}
+
+// The broker takes a deleted topic's partitions away, so no fetch finds that the topic is another.
+func TestATopicThatIsRecreatedWhileUnassignedIsReported(t *testing.T) {
+	w := newWorld(t, 1)
+	w.use(kqbatch.ServerSide)
+	m := w.start(succeed)
+	m.owns(1)
+	w.produce(0, 100)
+	w.commitReaches(100)
+	w.deleteTopic()
+	m.owns(0)
+	w.Recreate(w.cfg.Topic)
+	w.produce(0, 300)
+	w.settled(400)
+	w.caughtUp()
+	assert.Regexp(t, "ERROR.*the topic has been deleted and created again", w.logs.String())
 }
 
 func TestATruncatedLogIsReadFromWhereItDiverges(t *testing.T) {

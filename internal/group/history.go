@@ -56,8 +56,9 @@ func (h *History) Begin() time.Time {
 	return h.started
 }
 
-// see notes the consumer's topics. One that is missing, or created again, has no past to skip.
-func (h *History) see(metadata cluster.Metadata) {
+// see notes the consumer's topics, and returns those that have been created again. Like one
+// that is missing, they have no past to skip.
+func (h *History) see(metadata cluster.Metadata) (recreated []string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.ids == nil {
@@ -67,7 +68,11 @@ func (h *History) see(metadata cluster.Metadata) {
 		}
 	}
 	for name, topic := range metadata {
-		if topic.Missing() || topic.Replaces(h.ids[name]) {
+		if topic.Replaces(h.ids[name]) {
+			recreated = append(recreated, name)
+			h.forget(name)
+		}
+		if topic.Missing() {
 			h.forget(name)
 		}
 		if topic.Err == nil {
@@ -80,6 +85,7 @@ func (h *History) see(metadata cluster.Metadata) {
 			delete(h.ids, name)
 		}
 	}
+	return recreated
 }
 
 // forget drops what is known of a topic's log. The caller holds h.mu.

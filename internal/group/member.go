@@ -226,7 +226,9 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 	if err != nil {
 		return nil, err
 	}
-	m.history.see(metadata)
+	for _, name := range m.history.see(metadata) { // the fetcher says so only of the partitions that it has then
+		m.log.Error("the topic has been deleted and created again", "topic", name)
+	}
 	if len(metadata) == 0 {
 		m.log.WarnOnce(`no topic matches TopicPattern yet; it is a regular expression for the whole name, such as orders-.*`)
 	}
