@@ -163,6 +163,7 @@ func (b *Buffer) nextSlice(p *Partition) int {
 
 // admitRun takes the next run of p's first block, and returns how many messages it has admitted.
 func (b *Buffer) admitRun(now time.Time, p *Partition, quota int, done *Admission) int {
+	p.skipEmptied(done)
 	first := p.inbox[0]
 	r, settled := Run{first, first.admitted, min(first.admitted+quota, first.Len())}.splitAt(p.settled)
 	first.admitted = r.to

@@ -84,10 +84,12 @@ type Partition struct {
 	inboxed int           // messages in it
 	turn    *list.Element // among those that wait for admission
 	settled spans.Set     // what an earlier owner has done, which is not admitted
-	ranges  []Range       // that it has yet to cut or skip
 	lanes   *lanes
 	counted int   // its part of class.admitted
 	cutEnd  int64 // the end of the highest message that has been cut
+
+	ranges    []Range // that it has yet to cut or skip
+	rangesEnd int64   // of those that it began with
 
 	bytes int
 	shed  bool // since it became stuck

@@ -4,6 +4,8 @@ import (
 	"math"
 	"sort"
 	"time"
+
+	"github.com/kqbatch/kqbatch/internal/spans"
 )
 
 // A Range is a batch that an earlier owner has cut under Repeatable. It begins where the one before it ends.
@@ -33,6 +35,9 @@ type Truncation struct {
 // Replay has a partition that has just been opened offer ranges first.
 func (b *Buffer) Replay(p *Partition, ranges []Range) {
 	p.ranges = ranges
+	if len(ranges) > 0 {
+		p.rangesEnd = ranges[len(ranges)-1].To
+	}
 	for i, r := range ranges {
 		begun := p.next < p.stopAt && (i == 0 || ranges[i-1].To < p.stopAt)
 		if begun && r.To >= p.stopAt { // a range is never delivered in part
@@ -86,6 +91,20 @@ func (b *Buffer) admitRanges(now time.Time, p *Partition, done *Admission) {
 			}
 			b.admitRun(now, p, end-first.admitted, done)
 		}
+	}
+}
+
+// skipEmptied skips what the ranges have of the gap that p's first block begins with. That would
+// otherwise go with the block's first record, which cannot be cut while they fill the metadata.
+func (p *Partition) skipEmptied(done *Admission) {
+	first := p.inbox[0]
+	if first.Span.From >= p.rangesEnd || first.admitted > 0 || first.Len() == 0 {
+		return
+	}
+	gap := spans.Span{From: first.Span.From, To: min(first.Offset(0), p.rangesEnd)}
+	if gap.From < gap.To {
+		done.Skips = append(done.Skips, Skip{Partition: p, Span: gap})
+		first.Span.From = gap.To
 	}
 }
 

@@ -84,8 +84,11 @@ func (w *world) client(opts ...kgo.Opt) *kgo.Client {
 	if w.Compressed {
 		codec = kgo.SnappyCompression()
 	}
-	client, err := kgo.NewClient(append(opts, kgo.SeedBrokers(w.fake.ListenAddrs()...), kgo.Dialer(w.network.DialContext), kgo.ProducerLinger(0),
-		kgo.MetadataMinAge(10*time.Millisecond), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(codec))...)
+	defaults := []kgo.Opt{
+		kgo.SeedBrokers(w.fake.ListenAddrs()...), kgo.Dialer(w.network.DialContext), kgo.ProducerLinger(0),
+		kgo.MetadataMinAge(10 * time.Millisecond), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(codec),
+	}
+	client, err := kgo.NewClient(append(defaults, opts...)...)
 	must(err)
 	return client
 }
