@@ -95,7 +95,7 @@ func TestATopicThatIsRecreatedWhileUnassignedIsReported(t *testing.T) {
 	w.produce(0, 100)
 	w.commitReaches(100)
 	w.deleteTopic()
-	m.owns(0)
+	w.until("the partition is taken away", func() bool { return len(m.Stats().Partitions) == 0 })
 	w.Recreate(w.cfg.Topic)
 	w.produce(0, 300)
 	w.settled(400)

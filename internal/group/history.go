@@ -28,7 +28,11 @@ type History struct {
 	committed map[record.Partition]bool // at some time
 	ends      map[record.Partition]cluster.Offset
 	sent      map[record.Partition]sentCommit
+	everSeen  map[topicName][]record.TopicID // a broker that is behind may give a former one again
 }
+
+// A topicName is of one cluster. In a copy of that, the topic has another id.
+type topicName struct{ clusterID, name string }
 
 // A sentCommit is a partition's last commit, unless a broker is known to have taken it by topic id.
 type sentCommit struct {
@@ -46,6 +50,7 @@ func NewHistory(origin Origin) *History {
 		committed: map[record.Partition]bool{},
 		ends:      map[record.Partition]cluster.Offset{},
 		sent:      map[record.Partition]sentCommit{},
+		everSeen:  map[topicName][]record.TopicID{},
 	}
 }
 
@@ -56,9 +61,8 @@ func (h *History) Begin() time.Time {
 	return h.started
 }
 
-// see notes the consumer's topics, and returns those that have been created again. Like one
-// that is missing, they have no past to skip.
-func (h *History) see(metadata cluster.Metadata) (recreated []string) {
+// see notes the consumer's topics. One that is missing, or created again, has no past to skip.
+func (h *History) see(metadata cluster.Metadata) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.ids == nil {
@@ -68,11 +72,7 @@ func (h *History) see(metadata cluster.Metadata) (recreated []string) {
 		}
 	}
 	for name, topic := range metadata {
-		if topic.Replaces(h.ids[name]) {
-			recreated = append(recreated, name)
-			h.forget(name)
-		}
-		if topic.Missing() {
+		if topic.Missing() || topic.Replaces(h.ids[name]) {
 			h.forget(name)
 		}
 		if topic.Err == nil {
@@ -85,7 +85,24 @@ func (h *History) see(metadata cluster.Metadata) (recreated []string) {
 			delete(h.ids, name)
 		}
 	}
-	return recreated
+}
+
+// recreated returns the topics that have been created again. It returns each such event once.
+func (h *History) recreated(metadata cluster.Metadata, clusterID string) (names []string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for name, topic := range metadata {
+		key := topicName{clusterID, name}
+		former := h.everSeen[key]
+		if topic.Err != nil || topic.ID == (record.TopicID{}) || slices.Contains(former, topic.ID) {
+			continue
+		}
+		h.everSeen[key] = append(former, topic.ID)
+		if len(former) > 0 {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 // forget drops what is known of a topic's log. The caller holds h.mu.

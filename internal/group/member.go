@@ -226,7 +226,8 @@ func (m *Member) lookAtTopics(ctx context.Context, maxAge time.Duration) (cluste
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range m.history.see(metadata) { // the fetcher says so only of the partitions that it has then
+	m.history.see(metadata)
+	for _, name := range m.history.recreated(metadata, m.client.ClusterID()) { // the fetcher says so only of the partitions that it has then
 		m.log.Error("the topic has been deleted and created again", "topic", name)
 	}
 	if len(metadata) == 0 {
