@@ -157,12 +157,14 @@ func (p *partition) dropUncalled() bool {
 }
 
 // fitCuts follows a fall of the metadata's limit. A partition that has cut more than fits begins
-// again with the cuts that it has called, which the broker has taken before.
+// again with the cuts that it has called. Those are stored, so they wait for no commit: the broker
+// may take none until some of them are done.
 func (c *Core) fitCuts(now time.Time) {
 	for _, p := range slices.Clone(c.partitions) {
 		if p.state == consuming && p.cuts != nil && p.cuts.HasUncalled() && !p.cuts.HasRoom(c.commits.MetadataLimit()) {
 			c.collectReleased()
-			c.replace(now, p, p.buffer.Position(p.offsets.Watermark()), buffer.NoEnd)
+			successor := c.replace(now, p, p.buffer.Position(p.offsets.Watermark()), buffer.NoEnd)
+			successor.barrier = commit.Barrier{}
 		}
 	}
 }

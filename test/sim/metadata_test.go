@@ -13,6 +13,7 @@ import (
 
 	"github.com/kqbatch/kqbatch"
 	"github.com/kqbatch/kqbatch/test/check"
+	"github.com/kqbatch/kqbatch/test/sink"
 )
 
 func TestCutsThatFillTheMetadataAreCommittedAtOnce(t *testing.T) {
@@ -49,5 +50,20 @@ func TestCutsThatFillTheMetadataAndHaveNoMessagesLeftArePassed(t *testing.T) {
 		require.NoError(t, second.stop(time.Minute))
 		report := w.history.Check(check.Rules{Complete: true})
 		assert.NoError(t, report.Err())
+	})
+}
+
+func TestCalledCutsThatNoLongerFitAreDeliveredUntilTheyDo(t *testing.T) {
+	timed(t, 1, func(t *testing.T, w *world) {
+		w.Config = kqbatch.Config{Topic: topic, Group: "g", Offset: "first", Repeatable: true, ChunkSize: 1, Workers: 1, Processors: 8}
+		w.Sink = sink.Plan{HoldFirst: true, Latency: 50 * time.Millisecond}
+		w.write(w.producer, 0, 400, true)
+		m := w.join(false)
+		require.True(t, within(time.Minute, func() bool { return m.Stats().Totals.Messages > 100 }))
+
+		synctest.Wait()
+		m.tap.MaxMetadata = 150
+		m.sink.HoldFirst = false
+		assert.True(t, within(time.Minute, w.caughtUp), "%+v", m.Stats().Partitions)
 	})
 }
