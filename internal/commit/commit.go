@@ -100,6 +100,7 @@ func (c *Committer) Open(now time.Time, start source.Start) *Partition {
 // Reopen follows a closed partition with one at another position, which is yet to be stored.
 func (c *Committer) Reopen(now time.Time, old *Partition, pos source.Position) *Partition {
 	p := c.open(pos)
+	p.committed = min(old.committed, pos.Offset)
 	if old.mayLandLate(now) {
 		c.markUnknown(now, p)
 	}

@@ -164,3 +164,12 @@ func TestOnlyOptionalSectionsShrinkWhenTheBrokerRefusesMetadata(t *testing.T) {
 	assert.Equal(t, []string{optional.Encode(44) + whole, optional.Encode(12) + whole, whole}, tried)
 	assert.Equal(t, errBroker, p.Fault().Err)
 }
+
+func TestASuccessorIsNotCommittedPastWhatIsStored(t *testing.T) {
+	var now time.Time
+	c := New(Config{}, &alarm.Alarm{})
+	old := c.Open(now, source.Start{Position: source.Position{Offset: 100}})
+	c.Close(old)
+	assert.EqualValues(t, 100, c.Reopen(now, old, source.Position{Offset: 200}).Committed())
+	assert.EqualValues(t, 50, c.Reopen(now, old, source.Position{Offset: 50}).Committed())
+}
