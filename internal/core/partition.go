@@ -192,7 +192,8 @@ func (c *Core) refresh() {
 			continue
 		}
 		degraded := c.degraded(p)
-		c.buffer.SetStatus(p.buffer, buffer.Status{Stuck: c.stuck(p), Stopped: p.stopped(), Blocked: !p.barrier.Passed()})
+		blocked := !p.barrier.Passed() || c.followsCall(p)
+		c.buffer.SetStatus(p.buffer, buffer.Status{Stuck: c.stuck(p), Stopped: p.stopped(), Blocked: blocked})
 		c.sched.Update(p.sched, c.status(p, degraded))
 		if !degraded {
 			c.announceMoving(p)

@@ -138,6 +138,17 @@ func (c *Core) takeOverCuts(successor, p *partition, upTo int64) {
 	}
 }
 
+// followsCall reports whether p is to replay ranges while the ownership before it still has a call.
+// A repeat could overtake that call, so p waits until it has ended or is overdue.
+func (c *Core) followsCall(p *partition) bool {
+	if !p.buffer.Replaying() || p.buffer.CutEnd() > 0 || p.buffer.PartsOut() == 0 {
+		return false
+	}
+	return slices.ContainsFunc(c.batches, func(b *Batch) bool {
+		return b.state == calling && !b.step.overdue && !b.step.cancelled && b.parts[0].partition.id == p.id
+	})
+}
+
 // dropTruncated drops the cuts whose messages the log no longer has.
 func (c *Core) dropTruncated(t buffer.Truncation) {
 	p := c.byID[t.Partition.ID()]

@@ -64,6 +64,8 @@ func TestCalledCutsThatNoLongerFitAreDeliveredUntilTheyDo(t *testing.T) {
 		synctest.Wait()
 		m.tap.MaxMetadata = 150
 		m.sink.HoldFirst = false
+		committed := func() bool { return w.fake.GroupInfo("g").Commits[topic][0].Offset > 0 }
+		assert.False(t, within(300*time.Millisecond, committed), "a repeat has overtaken a call that is not overdue")
 		assert.True(t, within(time.Minute, w.caughtUp), "%+v", m.Stats().Partitions)
 	})
 }
