@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/klauspost/compress v1.20.5
 	github.com/parquet-go/parquet-go v0.32.1
-	github.com/kqbatch/kqbatch v0.0.0-20261231040111-70f8042ccdbf
+	github.com/kqbatch/kqbatch v0.0.0-20261231040942-117893d0273a
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	gocloud.dev v0.51.0

@@ -3,7 +3,7 @@ module github.com/kqbatch/kqbatch/kqotel
 go 1.26.0
 
 require (
-	github.com/kqbatch/kqbatch v0.0.0-20261231040111-70f8042ccdbf
+	github.com/kqbatch/kqbatch v0.0.0-20261231040942-117893d0273a
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go v1.22.3

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/jackc/pgx/v5 v5.13.0
-	github.com/kqbatch/kqbatch v0.0.0-20261231040111-70f8042ccdbf
+	github.com/kqbatch/kqbatch v0.0.0-20261231040942-117893d0273a
 	github.com/segmentio/kafka-go v0.4.51
 )
 
