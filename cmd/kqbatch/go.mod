@@ -4,8 +4,8 @@ go 1.26.0
 
 require (
 	github.com/alecthomas/kong v1.17.0
-	github.com/kqbatch/kqbatch v0.0.0-20261231040112-21d1345fe2a8
-	github.com/kqbatch/kqbatch/kqblob v0.0.0-20261231040112-21d1345fe2a8
+	github.com/kqbatch/kqbatch v0.0.0-20261231040942-cb90cca09e3b
+	github.com/kqbatch/kqbatch/kqblob v0.0.0-20261231040942-cb90cca09e3b
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go v1.22.3
